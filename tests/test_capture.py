@@ -1,0 +1,87 @@
+"""What a CUDA graph needs of an iteration, checked without a GPU."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+import envs
+import hqca
+
+
+class Trace(TorchDispatchMode):
+    """Every operator with its shapes and constants, and the device of every tensor that it touches."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.devices = [], set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.calls.append((func, tree_map(lambda x: x.shape if torch.is_tensor(x) else x, (args, kwargs))))
+        self.devices |= {x.device.type for x in tree_leaves((args, kwargs, result)) if torch.is_tensor(x)}
+        return result
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"), [("hvktd", {}), ("rktd", {"hindsight_level": "argmax"}), ("combinatorial", {})]
+)
+def test_rollout_loss_and_gradient_stay_on_the_device_and_repeat_exactly(script, build, env, settings, monkeypatch):
+    """The meta device holds no data, so a read back to the host or a data-dependent shape raises."""
+    monkeypatch.setattr(envs.Combinatorial, "horizon", 3)
+    short = () if env == "combinatorial" else ("phases=1,1,1",)
+    agent, tasks, args = build(
+        script, torch.device("meta"), env=env, env_kwargs=short, **settings if script is hqca else {}
+    )
+    with mock.patch("torch.optim.Adam") as adam:  # its fused kernel has no meta version
+        adam().zero_grad = agent.zero_grad
+        iteration, _ = script.make_iteration(agent, tasks, args)
+    iteration()
+    traces = [Trace(), Trace()]
+    for trace in traces:
+        with trace:
+            iteration()
+    assert traces[0].devices == {"meta"}  # a CPU tensor would be a copy from the host, frozen into the graph
+    assert traces[0].calls == traces[1].calls and len(traces[0].calls) > 300
+    reads = ("_local_scalar_dense", "nonzero", "masked_select", "lift_fresh")
+    assert not [func for func, _ in traces[0].calls if func.name().removeprefix("aten::").startswith(reads)]
+
+
+@pytest.mark.parametrize("name", ["adam", "rmsprop"])
+def test_the_optimiser_is_capturable_on_cuda_and_only_there(build, name):
+    agent, tasks, args = build(hqca, optimizer=name)
+    assert not hqca.make_iteration(agent, tasks, args)[1].defaults["capturable"]
+    tasks.device = torch.device("cuda")
+    assert hqca.make_iteration(agent, tasks, args)[1].defaults["capturable"]
+
+
+def test_an_iteration_updates_weights_and_optimiser_in_place_and_hands_out_no_autograd_graph(build):
+    agent, tasks, args = build(hqca)
+    iteration, optimizer = hqca.make_iteration(agent, tasks, args)
+    addresses = []
+    for _ in range(2):
+        assert not any(value.requires_grad for value in iteration().values())
+        kept = [*agent.parameters(), *tree_leaves(list(optimizer.state.values()))]
+        addresses.append([tensor.data_ptr() for tensor in kept])
+    assert addresses[0] == addresses[1]
+
+
+def test_each_result_is_one_training_step_whether_run_or_replayed(monkeypatch):
+    events = []
+
+    @contextlib.contextmanager
+    def capturing(graph, stream):
+        yield
+        events[-1] = "record"
+
+    cuda = mock.MagicMock(graph=capturing)
+    cuda.CUDAGraph().replay = lambda: events.append("replay")
+    monkeypatch.setattr(torch, "cuda", cuda)
+    results = hqca.repeat(lambda: events.append("run"), capture=True)
+    for _ in range(5):
+        next(results)
+        events.append("|")
+    assert " ".join(events) == "run | run | run | record replay | replay |"

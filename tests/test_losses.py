@@ -1,0 +1,181 @@
+"""What each loss moves, what the hindsight feature sees, and how the scripts relate."""
+
+from dataclasses import fields, replace
+
+import pytest
+import torch
+from torch import nn
+
+import cca
+import drl
+import fqca
+import hqca
+import pg
+import qca
+
+TRUNK = {"encoder", "lstm"}
+ACTOR = TRUNK | {"torso", "policy"}
+COMMON = {"pg_coef": ACTOR, "ent_coef": ACTOR, "vf_coef": TRUNK | {"torso", "value"}}
+QUANTILE = COMMON | {"quantile_coef": TRUNK | {"critic"}}
+MOVES = {
+    pg: COMMON,
+    drl: QUANTILE,
+    qca: QUANTILE,
+    hqca: QUANTILE | {"hindsight_coef": {"backward_lstm", "tau_network"}},
+    cca: COMMON
+    | {
+        "residual_coef": {"backward_lstm", "residual"},
+        "classifier_coef": {"classifier"},
+        "independence_coef": {"backward_lstm"},
+    },
+    fqca: COMMON
+    | {"quantile_coef": TRUNK | {"critic", "state_embedding", "level_embedding"}, "fraction_coef": {"proposal"}},
+}
+
+
+def gradients(script, agent, episodes, args):
+    loss = script.compute_loss(agent, episodes, args)[0]
+    names, weights = zip(*agent.named_parameters(), strict=True)
+    return dict(zip(names, torch.autograd.grad(loss, weights, retain_graph=True, materialize_grads=True), strict=True))
+
+
+def test_each_loss_moves_exactly_its_own_parameters(script, build):
+    agent, tasks, args = build(script, **{"hindsight": "full"} if script is hqca else {})
+    episodes = script.rollout(agent, tasks)
+    costs = {field.name for field in fields(args) if field.name.endswith("_coef")} - {"fraction_ent_coef"}
+    assert costs == MOVES[script].keys()
+    for cost, expected in MOVES[script].items():
+        alone = replace(args, **dict.fromkeys(costs, 0.0) | {cost: 1.0})
+        moved = {name.split(".")[0] for name, grad in gradients(script, agent, episodes, alone).items() if grad.any()}
+        assert moved == expected, cost
+
+
+def test_acting_and_learning_match_torchs_own_convolutions_and_lstm(build):
+    """The log-probabilities in the loss are those of the paper's network, run afresh over the whole episode."""
+    agent, tasks, _ = build(pg)
+    episodes = pg.rollout(agent, tasks)
+
+    first, second = agent.encoder[1][0], agent.encoder[3][0]
+    x = episodes.observations[:-1].flatten(0, 1).permute(0, 3, 1, 2)
+    x = nn.functional.conv2d(x, first.weight.view(2, 3, 3, 3), first.bias).relu()
+    x = nn.functional.conv2d(x, second.weight.view(4, 3, 3, 2).permute(0, 3, 1, 2), second.bias).relu()
+    previous_rewards = torch.cat([torch.zeros(1, 8), episodes.rewards[:-1]]).unsqueeze(-1)
+    lstm = nn.LSTM(17, 16)
+    lstm.load_state_dict({f"{name}_l0": weight for name, weight in agent.lstm.state_dict().items()})
+    states, _ = lstm(torch.cat([agent.encoder[4:](x).view(60, 8, 16), previous_rewards], -1))
+    torch.testing.assert_close(episodes.log_probs, agent.policy(agent.torso(states)).log_softmax(-1))
+
+
+def test_actions_are_drawn_from_the_policy_that_learns(build):
+    agent, tasks, _ = build(pg, num_envs=500)
+    agent.policy[0].bias.data = torch.tensor([2.0, 1, 0, -1])
+    episodes = pg.rollout(agent, tasks)
+    frequencies = episodes.actions.flatten().bincount() / episodes.actions.numel()
+    torch.testing.assert_close(frequencies, episodes.log_probs.exp().mean((0, 1)), atol=0.007, rtol=0)
+
+
+def test_policy_term_is_equation_1_with_its_discount(build):
+    agent, tasks, args = build(pg, gamma=0.9, vf_coef=0, ent_coef=0, num_envs=2)
+    e = pg.rollout(agent, tasks)
+    total = 0
+    for t in range(60):
+        for b in range(2):
+            z = sum(0.9 ** (s - t) * e.rewards[s, b].item() for s in range(t, 60))
+            total += 0.9**t * e.log_probs[t, b, e.actions[t, b]].item() * (z - e.values[t, b].item())
+    assert pg.compute_loss(agent, e, args)[0].item() == pytest.approx(-total / 120, rel=1e-4)
+
+
+def test_drl_subtracts_its_critics_mean(build):
+    agent, tasks, args = build(drl, gamma=1)
+    e = drl.rollout(agent, tasks)
+    mean = torch.einsum("ba,bam->b", e.log_probs[0].exp(), agent.quantiles(e.states[0], e.values[0])) / 5
+    torch.testing.assert_close(drl.compute_loss(agent, e, args)[1][0], e.rewards.sum(0) - mean)
+
+
+def test_qca_subtracts_the_baseline_at_the_level_of_the_action_taken(build):
+    agent, tasks, args = build(qca, gamma=1, noise_scale=0.1)
+    e = qca.rollout(agent, tasks)
+    quantiles, z = agent.quantiles(e.states[0], e.values[0]), e.rewards.sum(0)
+    level = qca.luck_level(quantiles[range(8), e.actions[0]], z)
+    expected = z - qca.luck_baseline(quantiles, e.log_probs[0].exp(), level)
+    torch.testing.assert_close(qca.compute_loss(agent, e, args)[1][0], expected)
+
+
+def test_quantiles_rise_can_be_negative_and_follow_the_value(build):
+    agent, _, _ = build(qca)
+    states = 5 * torch.randn(200, 16)
+    quantiles = agent.quantiles(states, torch.zeros(200))
+    assert (quantiles.diff() >= 0).all() and (quantiles[..., 0] < 0).any()
+    torch.testing.assert_close(agent.quantiles(states, torch.full((200,), 3.0)), quantiles + 3)
+
+
+@pytest.mark.parametrize("script", [hqca, cca])
+def test_hindsight_sees_the_future_and_neither_the_past_nor_the_padding(script, build):
+    agent, _, _ = build(script)
+    lengths = [6, 3, 1]
+    mask = torch.arange(6).unsqueeze(1) < torch.tensor(lengths)
+    inputs = torch.randn(6, 3, 16), torch.randn(6, 3)
+    by_state, by_reward = torch.autograd.functional.jacobian(lambda *x: agent.hindsight(*x, mask).sum(-1), inputs)
+    for b, length in enumerate(lengths):
+        for t in range(length):
+            assert by_reward[t, b].nonzero().tolist() == [[s, b] for s in range(t, length)]
+            assert by_state[t, b].any(-1).nonzero().tolist() == [[s, b] for s in range(t + 1, length)]
+
+
+def test_the_reward_model_is_moved_by_its_squared_error_alone_and_moves_nothing_else(build):
+    agent, tasks, args = build(hqca, hindsight="surprise")
+    episodes = hqca.rollout(agent, tasks)
+    stats = hqca.compute_loss(agent, episodes, args)[2]
+    for name, expected in {"reward_loss": {"reward_model"}, "hindsight_loss": {"backward_lstm", "tau_network"}}.items():
+        agent.zero_grad()
+        stats[name].backward(retain_graph=True)
+        assert {key.split(".")[0] for key, weight in agent.named_parameters() if weight.grad is not None} == expected
+
+
+@pytest.mark.parametrize("hindsight", ["full", "surprise"])
+def test_surprise_hindsight_is_blind_to_the_action_and_to_rewards_that_were_foreseen(hindsight, build):
+    agent, tasks, args = build(hqca, hindsight=hindsight, gamma=1)
+    e = hqca.rollout(agent, tasks)
+
+    def baseline(episodes, forecast):
+        agent.reward_model = nn.Linear(16 + 150, 4)
+        agent.reward_model.weight.data.zero_()
+        agent.reward_model.bias.data.fill_(forecast)
+        return episodes.rewards.sum(0) - hqca.compute_loss(agent, episodes, args)[1][0]
+
+    for other in (baseline(e._replace(actions=3 - e.actions), 0), baseline(e._replace(rewards=e.rewards + 1), 1)):
+        assert torch.allclose(baseline(e, 0), other, atol=2e-5, rtol=0) == (hindsight == "surprise")
+    assert not torch.allclose(baseline(e, 0), baseline(e, 1), atol=2e-5, rtol=0) or hindsight == "full"
+
+
+def test_padding_reaches_no_loss_statistic_or_gradient(script, build):
+    agent, tasks, args = build(script, env="CartPole-v1", reward_noise=1)
+    e = script.rollout(agent, tasks)
+    padding = ~e.mask
+    assert padding.any() and not e.rewards[padding].any()
+    junk = e._replace(
+        states=e.states + 9 * padding.unsqueeze(-1),
+        log_probs=e.log_probs - padding.unsqueeze(-1).float(),
+        values=e.values + 9 * padding,
+        actions=torch.where(padding, 1 - e.actions, e.actions),
+    )
+    torch.testing.assert_close(*(script.compute_loss(agent, x, args)[2] for x in (e, junk)))
+    torch.testing.assert_close(*(gradients(script, agent, x, args) for x in (e, junk)))
+
+
+def test_with_qcas_level_and_no_hindsight_loss_hqcas_gradients_are_qcas(build, monkeypatch):
+    plain, tasks, plain_args = build(qca, num_quantiles=7)
+    agent, _, args = build(hqca, num_quantiles=7, hindsight_coef=0)
+    agent.load_state_dict(plain.state_dict(), strict=False)
+
+    def run(script, agent, args):
+        torch.manual_seed(1)
+        grads = gradients(script, agent, script.rollout(agent, tasks), args)
+        return {name: grads[name] for name, _ in plain.named_parameters()}
+
+    expected = run(qca, plain, plain_args)
+    assert not torch.allclose(run(hqca, agent, args)["policy.0.bias"], expected["policy.0.bias"])
+    levels = []
+    monkeypatch.setattr(hqca, "luck_level", lambda *x: levels.append(qca.luck_level(*x)) or levels[-1])
+    monkeypatch.setattr(hqca, "hindsight_level", lambda *_: levels[-1])
+    torch.testing.assert_close(run(hqca, agent, args), expected)
