@@ -1,0 +1,148 @@
+"""The instruments in benchmark/."""
+
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import estimators
+import luck
+import numpy as np
+import plot
+import pytest
+import speed
+import sweep
+import torch
+from conftest import ROOT, metrics
+from PIL import Image
+
+import hqca
+import pg
+import qca
+
+SMALL = ["--hidden-size", "8", "--num-envs", "2", "--device", "cpu"]
+
+
+def run_sweep(*flags):
+    command = [sys.executable, ROOT / "benchmark/sweep.py", "--envs", "rktd", "--seeds", "1", "--out", "out", *SMALL]
+    return subprocess.run([*command, *flags], capture_output=True, text=True)
+
+
+def test_a_sweep_reports_a_failure_finishes_the_rest_then_skips_and_resumes():
+    done = run_sweep("--scripts", "pg --gamma 2", "pg", "--total-timesteps", "240")
+    assert done.returncode == 1 and "--gamma must be" in done.stderr and "1 of 2 runs failed" in done.stderr
+    (folder,) = (path for path in Path("out").iterdir() if path.is_dir())
+    written = (folder / "checkpoint.pt").stat().st_mtime_ns
+    assert "1 finished already" in run_sweep("--scripts", "pg", "--total-timesteps", "240").stdout
+    assert (folder / "checkpoint.pt").stat().st_mtime_ns == written
+    assert run_sweep("--scripts", "pg", "--total-timesteps", "480").returncode == 0
+    assert metrics(folder) == metrics(pg.train(pg.Args(hidden_size=8, num_envs=2, total_timesteps=480, device="cpu")))
+
+
+def test_a_sweep_gives_other_settings_other_folders_and_keeps_names_inside_its_own():
+    runs = sweep.plan(sweep.Sweep(("qca", "qca --kappa 0", "qca --kappa 1"), ("rktd", "../a.b:C/d-v0"), (1, 2)), [])
+    assert len({run.log for run in runs}) == len(runs) == 8  # κ = 1 is the default, and so the same run
+    assert {run.folder.parent for run in runs} == {Path("runs/sweep").resolve()}
+    assert runs[0].total == 1.5e8
+
+
+def test_a_requeued_slurm_job_resumes_its_run(monkeypatch):
+    (run,) = sweep.plan(sweep.Sweep(("pg",), ("rktd",), (1,), out=Path()), [*SMALL, "--total-timesteps", "120"])
+    for name in ("argv", "stdout", "stderr"):
+        monkeypatch.setattr(sys, name, getattr(sys, name))  # the job takes these over
+    run()
+    run.argv += ["--total-timesteps", "240"]
+    pickle.loads(pickle.dumps(run.checkpoint().function))()
+    assert [row["global_step"] for row in metrics(run.folder)] == [120, 240]
+
+
+def fake_run(name, scores, total=1000, **settings):
+    folder = Path("runs") / name
+    folder.mkdir(parents=True)
+    args = vars(qca.Args(total_timesteps=total, **settings))
+    (folder / "args.json").write_text(json.dumps({"script": "qca", "args": args}))
+    rows = "".join(f"{100 * i},{score}\r\n" for i, score in enumerate(scores, 1))
+    (folder / "metrics.csv").write_text("global_step,score\r\n" + rows + "9999,0.")  # half a row, as after a kill
+
+
+def test_the_table_separates_settings_names_unfinished_runs_and_survives_saving(capsys):
+    fake_run("a", [0] * 4 + [1] * 6, seed=1)
+    fake_run("b", [0] * 6 + [0.9] * 4, seed=2, device="cuda")
+    fake_run("c", [0.2] * 10, seed=3)
+    fake_run("c again", [0.2] * 10, seed=3)
+    fake_run("other", [0.5] * 10, seed=1, kappa=0)
+    fake_run("oracle", [1] * 10, noise_scale=0)
+    fake_run("short", [1] * 5, seed=4)
+    plot.main(plot.Plot((Path("runs"),), save=Path("saved.jsonl")))
+    table, notes = capsys.readouterr()
+    assert "| QCA kappa=1.0 | 3 | 1e+03 | 0.9 [0.2, 1] | 7e+02 [5e+02, never] |" in table
+    assert "| QCA kappa=0 | 1 | 1e+03 | 0.5 [0.5, 0.5] | never |" in table
+    assert "| Random Key-to-Door | QCA without noise | 1 |" in table
+    assert "short (500 of 1,000 steps)" in notes and "c again" in notes
+    plot.main(plot.Plot((Path("saved.jsonl"),)))
+    assert capsys.readouterr().out == table and Image.open("curves.png").width > 0
+
+
+@pytest.mark.parametrize("seeds", [5, 10, 20])
+def test_the_interval_holds_the_true_median_nine_times_in_ten(seeds):
+    samples = np.random.default_rng(0).normal(size=(1000, seeds))
+    intervals = [json.loads(plot.median_interval(list(row), ".6f").split(" ", 1)[1]) for row in samples]
+    assert 0.9 <= np.mean([low < 0 < high for low, high in intervals]) < 0.99
+
+
+def test_vqca_doubles_the_variance_in_example_b2():
+    advantages = estimators.exact_advantages(estimators.example_b2)
+    assert advantages["PG"].var() == pytest.approx(1, rel=0.01)
+    assert advantages["VQCA"].var() == pytest.approx(2, rel=0.02)
+    assert advantages["QCA m=100"].var() <= advantages["PG"].var()
+
+
+def test_bandit_errors_equal_a_closed_form():
+    """Two arms with means 0 and 1 and noise ±3: g = ±(Z − ½)(½, −½), so |∇|² = 1/8 and the variance is 9/2."""
+    advantages, means = np.array([[-3.5, 2.5], [-2.5, 3.5]]), np.array([0, 1])
+    assert estimators.bandit_errors(advantages, means) == pytest.approx([1, 0, 36])
+    assert estimators.bandit_errors(advantages / 2, means) == pytest.approx([0.5, 0.25, 9])
+
+
+def test_sampled_errors_do_not_take_noise_for_bias():
+    truth = torch.ones(100).double() / 10
+    references = truth + 0.5 * torch.randn(2000, 100)
+    errors, _ = estimators.sampled_errors(0.5 * truth + torch.randn(2000, 100), references, batch_size=3)
+    assert errors[:2] == pytest.approx([0.5, 0.25], abs=0.04) and errors[2] == pytest.approx(300, rel=0.05)
+
+
+def test_at_a_checkpoint_without_noise_pg_is_the_reference(capsys):
+    settings = {"env": "my_tasks:Recall-v0", "hidden_size": 8, "total_timesteps": 10, "device": "cpu"}
+    estimators.main(estimators.Estimators(pg.train(pg.Args(**settings)), fit=2, batches=10))
+    rows = {line.split(" | ")[0]: line.split(" | ")[1:] for line in capsys.readouterr().out.splitlines()}
+    assert rows["| PG"] == rows["| noise-free PG"] != rows["| QCA m=5"]
+
+
+def test_flops_are_three_times_the_forward_pass_counted_by_hand():
+    forward = 9 * 27 * 16 + 144 * 32 + 32 * 128 + 257 * 512 + 128 * 256 + 256 * 256 + 256 * 5
+    assert speed.flops_per_step("pg", 128) == pytest.approx(3 * 2 * forward, rel=0.02)
+
+
+def test_luck_scores_films_and_draws_a_run(script, capsys):
+    folder = script.train(script.Args(hidden_size=8, num_envs=2, total_timesteps=100, device="cpu"))
+    luck.main(luck.Luck(folder, episodes=50))
+    assert "(95% interval, 50 episodes)" in capsys.readouterr().out
+    assert Image.open(folder / "episode.gif").n_frames > 10
+    assert (folder / "luck.png").exists() == (script.__name__ not in ("pg", "cca"))
+
+
+def test_luck_shows_the_level_that_the_loss_used_and_the_tasks_true_noise(build):
+    agent, tasks, args = build(hqca, gamma=1, num_envs=32)
+    e, noise = luck.play(hqca, agent, tasks)
+    torch.testing.assert_close((e.rewards - noise).sum(0), tasks.score)
+    level = luck.critic_view(hqca, agent, e, args)[2]
+    baseline = hqca.luck_baseline(agent.quantiles(e.states, e.values), e.log_probs.exp(), level)
+    torch.testing.assert_close(hqca.compute_loss(agent, e, args)[1], hqca.discounted_returns(e.rewards, 1) - baseline)
+
+
+@pytest.mark.parametrize(("env", "says"), [("CartPole-v1", "animation: "), ("my_tasks:Toy-v0", "does not render")])
+def test_luck_works_on_a_gymnasium_task(env, says, capsys):
+    folder = qca.train(qca.Args(env=env, hidden_size=8, total_timesteps=10, device="cpu"))
+    luck.main(luck.Luck(folder, episodes=20))
+    assert says in capsys.readouterr().out and (folder / "luck.png").exists()
