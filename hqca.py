@@ -49,6 +49,7 @@ class Args:
 
     num_envs: int | None = None  # episodes in a batch; None is 256 on the paper's tasks and 16 on Gymnasium tasks
     hidden_size: int = 128  # 128 is the paper's network; every width scales with it
+    layer_norm: bool = True  # normalise the encoder's output; the paper does not
     optimizer: Literal["adam", "rmsprop"] = "adam"  # the paper's is rmsprop
     learning_rate: float = 1e-3  # the paper's is 5e-4
     gamma: float = 0.9999  # discount factor
@@ -152,7 +153,7 @@ class Agent(nn.Module):
             height, width, channels = obs_shape
             cnn = [Patches(), mlp(9 * channels, H // 8), Patches(), mlp(9 * (H // 8), H // 4), nn.Flatten()]
             features = (height - 4) * (width - 4) * (H // 4)
-        self.encoder = nn.Sequential(*cnn, mlp(features, H), nn.LayerNorm(H))
+        self.encoder = nn.Sequential(*cnn, mlp(features, H), nn.LayerNorm(H) if args.layer_norm else nn.Identity())
         self.lstm = nn.LSTMCell(H + 1, H)
         self.torso = mlp(H, 2 * H, 2 * H)
         self.policy = mlp(2 * H, A, gain=0.01)
