@@ -63,12 +63,11 @@ class Run:
     def __call__(self) -> None:
         """A Slurm job. It trains in this process, so that submitit's handlers get the signals."""
         sys.argv = self.start()
-        sys.path.insert(0, os.path.dirname(sys.argv[0]))
         sys.stdout = sys.stderr = self.log.open("a", buffering=1)
         try:
             runpy.run_path(sys.argv[0], run_name="__main__")
         except SystemExit as refusal:
-            raise RuntimeError(refusal.code) from None
+            print(refusal.code)
 
     def checkpoint(self) -> Any:
         """On pre-emption or time-out submitit requeues what this returns; the run goes on from its own checkpoint."""
@@ -130,14 +129,15 @@ def run_on_slurm(runs: list[Run], sweep: Sweep) -> None:
         time=sweep.slurm_minutes,
         array_parallelism=sweep.jobs or 256,
         signal_delay_s=30,
+        setup=[f"export PYTHONPATH={shlex.quote(str(ROOT / 'benchmark'))}${{PYTHONPATH:+:$PYTHONPATH}}"],
         additional_parameters={"requeue": True} | dict(option.split("=", 1) for option in sweep.slurm_options),
     )
     jobs = executor.submit_array(runs)
     print(f"submitted Slurm array {jobs[0].job_id.split('_')[0]}; Ctrl-C stops the waiting, not the jobs", flush=True)
     for job, run in zip(jobs, runs, strict=True):
-        if error := job.exception():
+        if job.exception():
             with run.log.open("a") as log:
-                print(f"\nSlurm job {job.job_id}: {error}", file=log)
+                print(f"\nSlurm job {job.job_id} failed: see {job.paths.stderr}", file=log)
 
 
 def main(sweep: Sweep, flags: list[str]) -> None:
