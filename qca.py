@@ -122,7 +122,7 @@ def mlp(*sizes: int, gain: float | None = None) -> nn.Sequential:
         linear, last = nn.Linear(inputs, outputs), gain if i == len(sizes) else None
         nn.init.orthogonal_(linear.weight, math.sqrt(2) if last is None else last)
         nn.init.zeros_(linear.bias)
-        layers += [linear, nn.ReLU(inplace=True)] if last is None else [linear]
+        layers += [linear, nn.ReLU()] if last is None else [linear]
     return nn.Sequential(*layers)
 
 

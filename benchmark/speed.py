@@ -87,6 +87,7 @@ def measure(case: Case, seconds: float) -> tuple[float, float]:
     """Steps a second, and peak bytes: the whole process's on the CPU, the tensors' on a GPU."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
+    multiprocessing.set_start_method(None, force=True)  # importing torch-ac sets it, and fails if it is set
     iteration = (
         getattr(import_module("peers"), case.name)(case.num_envs, case.width)
         if case.name in PEERS
