@@ -10,6 +10,7 @@ import json
 import math
 import os
 import re
+import shlex
 import sys
 import time
 import zipfile
@@ -81,7 +82,9 @@ class Patches(nn.Module):
     """Every 3×3 patch of [B, h, w, C]. With a linear layer after it, a convolution that is quick on tiny images."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x[:, None, None] if x.shape[1:3] == (3, 3) else x.unfold(1, 3, 1).unfold(2, 3, 1)).flatten(3)
+        if x.shape[1:3] == (3, 3):  # its own only patch; unfold's backward pass is slow
+            return x.flatten(1)[:, None, None]
+        return x.unfold(1, 3, 1).unfold(2, 3, 1).flatten(3)
 
 
 class Agent(nn.Module):
@@ -331,7 +334,7 @@ def train(args: Args) -> Path:
             except TaskError as error:
                 sys.exit(f"error: {error}; {folder} has the last good checkpoint")
             except KeyboardInterrupt:
-                bar.write(f"stopped: to go on, run with --resume --run-dir {folder}", sys.stderr)
+                bar.write(f"stopped: to go on, run with --resume --run-dir {shlex.quote(str(folder))}", sys.stderr)
                 sys.exit(130)
     envs.close()
     print(f"score {rows[-1]['score']:.3f}, return {rows[-1]['episodic_return']:.3f} after {step:,} steps: {folder}")

@@ -62,16 +62,21 @@ def draw(own: Tensor, levels: Tensor, level: Tensor, episodes: Any, noise: Tenso
     fit.set(title="Quantiles on the first step", xlabel="τ", ylabel="return")
     fit.legend()
 
-    for action in episodes.actions[episodes.mask].unique().tolist():
-        chosen = level[episodes.mask & (episodes.actions == action)].numpy()
-        label = f"action {action}: mean {chosen.mean():.2f} of {len(chosen):,}"
-        histogram.hist(chosen, np.linspace(0, 1, 22), density=True, histtype="step", label=label)
-    histogram.set(title="τ̂ by action: a difference is skill taken for luck", xlabel="τ̂", ylabel="density")
+    # Actions are taken in different states, so their histograms differ anyway. The dotted one allows for that: it
+    # counts every step, weighted by π(a | x), and is what the solid one would be if τ̂ knew nothing of the action.
+    actions, probs, seen = (x[episodes.mask].numpy() for x in (episodes.actions, episodes.log_probs.exp(), level))
+    for action in np.unique(actions):
+        style = {"bins": np.linspace(0, 1, 12), "density": True, "histtype": "step", "color": f"C{action}"}
+        chosen, weights = seen[actions == action], probs[:, action]
+        gap = chosen.mean() - np.average(seen, weights=weights)
+        histogram.hist(chosen, label=f"action {action}: mean {gap:+.3f} from dotted", **style)
+        histogram.hist(seen, weights=weights, linestyle=":", **style)
+    histogram.set(title="τ̂ by action (dotted: if it held no skill)", xlabel="τ̂", ylabel="density")
     histogram.legend(fontsize="x-small")
 
     if luck.any():
         truth.plot(luck, level[0], ".", markersize=3, alpha=0.4)
-        truth.set_title(f"Inferred luck against true noise (rank correlation {stats.spearmanr(luck, level[0])[0]:.2f})")
+        truth.set_title(f"Luck and true noise: rank correlation {stats.spearmanr(luck, level[0])[0]:.3f}")
     else:
         truth.set_title("This task reports no reward noise")
     truth.set(xlabel="the task's noise in the return", ylabel="τ̂ on the first step")

@@ -69,6 +69,14 @@ def test_steady_rewards_are_scaled_for_learning_and_logged_as_the_task_gave_them
     assert row["episodic_return"] == pytest.approx(row["score"])
 
 
+def test_a_task_can_report_its_own_score_and_noise():
+    tasks = envs.make("benchmark.lottery:Lottery-v0", 400, CPU)
+    signs = tasks.reset()[0].argmax(1)
+    _, reward, _, _, info = tasks.step(torch.zeros(400, dtype=torch.long))
+    assert torch.equal(info["score"], (signs % 4 == 0).float()) and torch.equal(reward, info["score"] + info["noise"])
+    assert info["noise"].unique().tolist() == [-20, 20] and info["noise"].mean().abs() < 3
+
+
 def test_a_reward_scale_that_is_given_is_used():
     tasks = envs.make("CartPole-v1", 1, CPU, reward_scale=3)
     tasks.reset()

@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Categorical, kl_divergence
 
 import cca
 import drl
@@ -99,6 +100,20 @@ def test_qca_subtracts_the_baseline_at_the_level_of_the_action_taken(build):
     level = qca.luck_level(quantiles[range(8), e.actions[0]], z)
     expected = z - qca.luck_baseline(quantiles, e.log_probs[0].exp(), level)
     torch.testing.assert_close(qca.compute_loss(agent, e, args)[1][0], expected)
+
+
+def test_ccas_three_losses_equal_torchs_own_formulas(build):
+    agent, tasks, args = build(cca, gamma=1)
+    agent.classifier[-1].bias.data = torch.tensor([2.0, 0, -1, 0])
+    e = cca.rollout(agent, tasks)
+    _, advantage, stats = cca.compute_loss(agent, e, args)
+    both = torch.cat([e.states, agent.hindsight(e.states, e.rewards, e.mask)], -1)
+    policy, classifier = Categorical(logits=e.log_probs), Categorical(logits=e.log_probs + agent.classifier(both))
+    torch.testing.assert_close(stats["independence_loss"], kl_divergence(policy, classifier).mean())
+    torch.testing.assert_close(stats["classifier_loss"], -classifier.log_prob(e.actions).mean())
+    torch.testing.assert_close(stats["entropy"], policy.entropy().mean())
+    torch.testing.assert_close(stats["residual_loss"], advantage.square().mean())
+    torch.testing.assert_close(advantage[0], e.rewards.sum(0) - e.values[0] - agent.residual(both)[0, :, 0])
 
 
 def test_quantiles_rise_can_be_negative_and_follow_the_value(build):

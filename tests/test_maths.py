@@ -102,6 +102,12 @@ def test_qca_removes_the_variance_that_proposition_3_2_says():
     assert removed > 0.5 * plain
 
 
+def test_shrinking_keeps_the_mean_over_actions_and_scales_their_differences():
+    outputs = torch.tensor([[0.0, 10], [4, 30]])
+    assert qca.shrink(outputs, 0.5).tolist() == [[1, 15], [3, 25]]
+    assert torch.equal(qca.shrink(outputs, 1), outputs)
+
+
 def test_hindsight_target_puts_one_minus_alpha_and_alpha_on_the_neighbouring_levels():
     quantiles = torch.tensor([0.0, 1, 3, 7]).expand(3, 4)
     target = hqca.level_weights(hqca.luck_level(quantiles, torch.tensor([1.5, -9, 9])), quantiles)

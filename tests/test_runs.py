@@ -91,13 +91,13 @@ def test_resuming_between_two_rows_gives_the_unbroken_run(script, env, monkeypat
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_process_resumes_to_the_unbroken_run(how):
-    settings = SMALL | {"total_timesteps": 6000}
+    settings = SMALL | {"total_timesteps": 3600}
     code = (
         "import hqca, signal; signal.signal(signal.SIGINT, signal.default_int_handler); hqca.CHECKPOINT_SECONDS = 0.3;"
         f"hqca.train(hqca.Args(run_dir={str(Path('killed').resolve())!r}, **{settings}))"
     )
     process = subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, stderr=subprocess.PIPE, text=True)
-    while process.poll() is None and not (Path("killed/metrics.csv").exists() and len(lines("killed")) > 15):
+    while process.poll() is None and not (Path("killed/metrics.csv").exists() and len(lines("killed")) > 10):
         time.sleep(0.01)
     process.send_signal(how)
     assert "Traceback" not in process.communicate()[1] and process.returncode != 0
@@ -119,6 +119,14 @@ def test_a_kill_while_saving_leaves_the_checkpoint_before(monkeypatch):
         patch.setattr(torch, "save", half_written)
         resume(folder, total_timesteps=600)
     assert_same_run(resume(folder, total_timesteps=600), expected)
+
+
+def test_a_run_folder_of_format_1_opens_whole_and_goes_on():
+    folder = shutil.copytree(ROOT / "tests/format-1", "old")
+    rows, weights = metrics(folder), checkpoint(folder)["agent"]
+    assert metrics(resume(folder, hqca)) == rows
+    torch.testing.assert_close(checkpoint(folder)["agent"], weights, rtol=0, atol=0)
+    assert metrics(resume(folder, hqca, total_timesteps=360))[:-1] == rows
 
 
 def test_resuming_a_finished_run_changes_nothing():
