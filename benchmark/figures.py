@@ -5,7 +5,7 @@ import torch
 from folders import ROOT, envs
 from matplotlib.figure import Figure
 
-GOALS = {"lottery": 0.9, "cartpole": 400, "gymnasium": 0.5, "departures": 0.9}
+GOALS = {"lottery": 0.9, "cartpole": 450, "departures": 0.9}
 DRAWN = ("rktd", "lottery", "gymnasium")
 
 

@@ -29,7 +29,7 @@ def script(name: str) -> ModuleType:
 def read_rows(folder: Path) -> list[dict[str, float]]:
     """The whole rows of metrics.csv; a running or killed run may have none, or half of one."""
     path = folder / "metrics.csv"
-    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    lines = path.read_text("utf-8-sig").split("\n")[:-1] if path.exists() else []
     return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(lines)]
 
 

@@ -136,7 +136,7 @@ def main(plot: Plot) -> None:
     if not any(plot.column in run["curves"] for run in runs):
         sys.exit(f"error: no run has a column {plot.column!r}; the first has {', '.join(runs[0]['curves'])}")
     panels = group(runs)
-    columns = min(len(panels), 3)
+    columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(5 * columns, 3.6 * rows), layout="constrained")
     print("| task | method | seeds | steps | final score | steps to solve |\n|---|---|---|---|---|---|")
