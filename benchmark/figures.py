@@ -6,7 +6,7 @@ from folders import ROOT, envs
 from matplotlib.figure import Figure
 
 GOALS = {"lottery": 0.9, "cartpole": 450, "departures": 0.9}
-DRAWN = ("rktd", "lottery", "gymnasium")
+DRAWN = ("rktd", "lottery")
 
 
 def draw_tasks() -> None:

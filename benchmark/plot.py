@@ -124,11 +124,11 @@ def draw(axes: Any, methods: dict[str, list[Run]], column: str) -> None:
         colour = "grey" if "without noise" in name else f"C{(*SCRIPTS, script).index(script)}"
         style = ["-", "--", ":", "-."][drawn[colour] % 4]
         drawn[colour] += 1
-        axes.plot(x, median, style, color=colour, label=f"{name} ({len(runs)})")
+        axes.plot(x, median, style, color=colour, label=f"{name}, n={len(runs)}")
         axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
     axes.set(xlabel="environment steps", ylabel=column)
     axes.ticklabel_format(axis="x", scilimits=(0, 0))
-    axes.legend(fontsize="x-small", title="method (seeds)", title_fontsize="x-small")
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2, fontsize="x-small", frameon=False)
 
 
 def main(plot: Plot) -> None:
@@ -138,10 +138,12 @@ def main(plot: Plot) -> None:
     panels = group(runs)
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(5 * columns, 3.6 * rows), layout="constrained")
+    figure = Figure(figsize=(6 * columns, 4 * rows), layout="constrained")
     print("| task | method | seeds | steps | final score | steps to solve |\n|---|---|---|---|---|---|")
+    first: dict[str, Any] = {}  # variants of one task share a scale
     for i, ((env, title), methods) in enumerate(sorted(panels.items()), 1):
-        axes = figure.add_subplot(rows, columns, i)
+        axes = figure.add_subplot(rows, columns, i, sharey=first.get(env))
+        first.setdefault(env, axes)
         axes.set_title(title, fontsize="medium", parse_math=False)
         draw(axes, methods, plot.column)
         for name, seeds in methods.items():
