@@ -66,8 +66,10 @@ class Run:
         sys.stdout = sys.stderr = self.log.open("a", buffering=1)
         try:
             runpy.run_path(sys.argv[0], run_name="__main__")
-        except SystemExit as refusal:
-            print(refusal.code)
+        except SystemExit as stop:
+            if not isinstance(stop.code, str):
+                raise  # submitit leaves this way once it has requeued the job, which must not count as its result
+            print(stop.code)
 
     def checkpoint(self) -> Any:
         """On pre-emption or time-out submitit requeues what this returns; the run goes on from its own checkpoint."""

@@ -57,6 +57,17 @@ def test_a_requeued_slurm_job_resumes_its_run(monkeypatch):
     assert [row["global_step"] for row in metrics(run.folder)] == [120, 240]
 
 
+def test_a_slurm_job_logs_a_refusal_but_lets_submitit_leave_for_a_requeue(monkeypatch):
+    (run,) = sweep.plan(sweep.Sweep(("pg",), ("rktd",), (1,), out=Path()), ["--gamma", "2"])
+    for name in ("argv", "stdout", "stderr"):
+        monkeypatch.setattr(sys, name, getattr(sys, name))
+    run()
+    assert "--gamma must be" in run.log.read_text()
+    monkeypatch.setattr(sweep.runpy, "run_path", lambda *args, **kwargs: sys.exit(-1))
+    with pytest.raises(SystemExit):
+        run()
+
+
 def fake_run(name, scores, total=1000, **settings):
     folder = Path("runs") / name
     folder.mkdir(parents=True)
