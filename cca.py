@@ -60,6 +60,7 @@ class Args:
     residual_coef: float = 0.01  # hindsight residual baseline cost
     classifier_coef: float = 0.005  # hindsight classifier cost
     independence_coef: float = 100.0  # action independence cost
+    hindsight: Literal["full", "surprise"] = "full"  # the paper's backward LSTM, or the sum of a reward model's errors
 
 
 def discounted_returns(rewards: Tensor, gamma: float) -> Tensor:
@@ -110,6 +111,8 @@ class Agent(nn.Module):
         self.backward_lstm.bias_hh.data[H : 2 * H] += 3  # forget slowly from the start: a return is a long sum
         self.residual = mlp(2 * H, H, H, H, 1, gain=0.01)
         self.classifier = mlp(2 * H, 2 * H, 2 * H, 2 * H, 2 * H, A, gain=0.01)
+        if args.hindsight == "surprise":
+            self.reward_model, self.error_model = (mlp(H + 2 * math.prod(obs_shape), H, A, gain=0) for _ in range(2))
 
     def hindsight(self, states: Tensor, rewards: Tensor, mask: Tensor) -> Tensor:
         """φ_t, [T, B, H]: a backward LSTM's summary of (X_{s+1}, R_s) for s ≥ t, so of every reward in Z_t."""
@@ -119,6 +122,16 @@ class Agent(nn.Module):
             memory = [part * mask[t].unsqueeze(-1) for part in self.backward_lstm(inputs[t], memory)]  # 0 in padding
             features.append(memory[0])
         return torch.stack(features[::-1])
+
+    def surprises(self, episodes: "Episodes", taken: Tensor) -> tuple[Tensor, Tensor]:
+        """Not in the paper: each reward less what a model expects of that step, [T, B], and the model's loss."""
+        views = episodes.observations.flatten(2)
+        step = torch.cat([episodes.states.detach(), views[:-1], views[1:]], -1)  # the model must not move the state
+        error = episodes.mask * (episodes.rewards - (taken * self.reward_model(step)).sum(-1))
+        # Least squares, weighted by the error's expected size, or noisy steps would drown a rare reward on a quiet one.
+        size = 0.1 + F.softplus((taken * self.error_model(step)).sum(-1))
+        loss = error.square() / size.detach() + error.detach().abs() / size + size.log()  # each fits its own target
+        return error.detach(), loss
 
 
 class Episodes(NamedTuple):
@@ -157,18 +170,25 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
     returns = discounted_returns(rewards, args.gamma)
     losses = {"value_loss": (args.vf_coef, (returns - values).square())}  # name: (cost, [T, B])
 
-    # The three hindsight losses take the forward pass as given: they shape Φ, not the state, policy or value.
-    seen, prior, forward_baseline = states.detach(), log_probs.detach(), values.detach()
-    both = torch.cat([seen, agent.hindsight(seen, rewards, mask)], -1)  # [T, B, 2H]: X_t and Φ_t
-    baseline = forward_baseline + agent.residual(both).squeeze(-1)
-    losses["residual_loss"] = args.residual_coef, (returns - baseline).square()
-    # h(a | x, Φ) learns to tell the action from Φ. If its loss could move Φ, Φ would learn to give the action away.
-    guess = (prior + agent.classifier(both.detach())).log_softmax(-1)
-    losses["classifier_loss"] = args.classifier_coef, -(taken * guess).sum(-1)
-    # KL(π ‖ h) moves Φ alone. If it could move the classifier, going blind would be the easy way out.
-    frozen = {name: weight.detach() for name, weight in agent.classifier.named_parameters()}
-    judged = (prior + torch.func.functional_call(agent.classifier, frozen, both)).log_softmax(-1)
-    losses["independence_loss"] = args.independence_coef, (prior.exp() * (prior - judged)).sum(-1)
+    if args.hindsight == "full":
+        # The three hindsight losses take the forward pass as given: they shape Φ, not the state, policy or value.
+        seen, prior, forward_baseline = states.detach(), log_probs.detach(), values.detach()
+        both = torch.cat([seen, agent.hindsight(seen, rewards, mask)], -1)  # [T, B, 2H]: X_t and Φ_t
+        baseline = forward_baseline + agent.residual(both).squeeze(-1)
+        losses["residual_loss"] = args.residual_coef, (returns - baseline).square()
+        # h(a | x, Φ) learns to tell the action from Φ. If its loss could move Φ, Φ would learn to give the action away.
+        guess = (prior + agent.classifier(both.detach())).log_softmax(-1)
+        losses["classifier_loss"] = args.classifier_coef, -(taken * guess).sum(-1)
+        # KL(π ‖ h) moves Φ alone. If it could move the classifier, going blind would be the easy way out.
+        frozen = {name: weight.detach() for name, weight in agent.classifier.named_parameters()}
+        judged = (prior + torch.func.functional_call(agent.classifier, frozen, both)).log_softmax(-1)
+        losses["independence_loss"] = args.independence_coef, (prior.exp() * (prior - judged)).sum(-1)
+    else:
+        # Not in the paper. This Φ has mean 0 whatever the action, so it needs no classifier and is its own residual.
+        surprise, reward_loss = agent.surprises(episodes, taken)
+        baseline = values + discounted_returns(surprise, args.gamma)
+        losses["value_loss"] = args.vf_coef, (returns - baseline).square()  # the same V, from a quieter target
+        losses["reward_loss"] = args.residual_coef, reward_loss
 
     advantage = (returns - baseline).detach()  # a weight on ∇log π: the policy's loss must not move the baseline
     discount = args.gamma ** torch.arange(len(rewards), device=rewards.device).unsqueeze(1)  # γ^t
@@ -186,7 +206,7 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
 
 # The algorithm ends here. The rest is the same in every script: the run folder, the CUDA graph and the loop.
 
-SCRIPT, FORMAT = Path(__file__).stem, 1
+SCRIPT, FORMAT = Path(__file__).stem, 2
 ROWS, CHECKPOINT_SECONDS = 250, 10
 LIMITS = {"seed": (0, 2**32 - 1), "gamma": (0, 1), "total_timesteps": (1, 1e15), "reward_scale": (1e-9, 1e9)}
 LIMITS |= {"num_envs": (1, 2**18), "num_threads": (1, 1024), "num_quantiles": (1, 1024), "hidden_size": (8, 4096)}
@@ -205,8 +225,9 @@ def settle(args: Args) -> tuple[Args, dict[str, Any]]:
             kind, stored = (saved["script"], saved["format"]), saved["args"]
         except Exception as error:
             sys.exit(f"error: {path} is missing or damaged ({type(error).__name__})")
-        if kind != (SCRIPT, FORMAT):
+        if kind[0] != SCRIPT or kind[1] > FORMAT:
             sys.exit(f"error: {path} is from {kind[0]}.py (format {kind[1]}), not {SCRIPT}.py (format {FORMAT})")
+        stored = asdict(Args()) | stored  # format 1 lacks cca.py's --hindsight
         given = {name: value for name, value in asdict(args).items() if value != getattr(Args, name)}
         for name in given.keys() - {"total_timesteps", "device", "num_threads", "cuda_graph", "run_dir", "resume"}:
             if given[name] != stored[name]:
@@ -304,7 +325,7 @@ def train(args: Args) -> Path:
     iteration, optimizer = make_iteration(agent, envs, args)
     step, rows, sums, streams = saved.get("step", 0), saved.get("rows", []), saved.get("sums", {}), saved.get("rng", {})
     if saved:
-        agent.load_state_dict(saved["agent"])
+        agent.load_state_dict(saved["agent"], strict=saved["format"] > 1)  # format 1 has no error_model
         optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
         generator.set_state(streams.get(device.type, generator.get_state()))
     about = {"format": FORMAT, "script": SCRIPT, "args": asdict(args)}

@@ -235,7 +235,7 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
 
 # The algorithm ends here. The rest is the same in every script: the run folder, the CUDA graph and the loop.
 
-SCRIPT, FORMAT = Path(__file__).stem, 1
+SCRIPT, FORMAT = Path(__file__).stem, 2
 ROWS, CHECKPOINT_SECONDS = 250, 10
 LIMITS = {"seed": (0, 2**32 - 1), "gamma": (0, 1), "total_timesteps": (1, 1e15), "reward_scale": (1e-9, 1e9)}
 LIMITS |= {"num_envs": (1, 2**18), "num_threads": (1, 1024), "num_quantiles": (1, 1024), "hidden_size": (8, 4096)}
@@ -254,8 +254,9 @@ def settle(args: Args) -> tuple[Args, dict[str, Any]]:
             kind, stored = (saved["script"], saved["format"]), saved["args"]
         except Exception as error:
             sys.exit(f"error: {path} is missing or damaged ({type(error).__name__})")
-        if kind != (SCRIPT, FORMAT):
+        if kind[0] != SCRIPT or kind[1] > FORMAT:
             sys.exit(f"error: {path} is from {kind[0]}.py (format {kind[1]}), not {SCRIPT}.py (format {FORMAT})")
+        stored = asdict(Args()) | stored  # format 1 lacks cca.py's --hindsight
         given = {name: value for name, value in asdict(args).items() if value != getattr(Args, name)}
         for name in given.keys() - {"total_timesteps", "device", "num_threads", "cuda_graph", "run_dir", "resume"}:
             if given[name] != stored[name]:
@@ -353,7 +354,7 @@ def train(args: Args) -> Path:
     iteration, optimizer = make_iteration(agent, envs, args)
     step, rows, sums, streams = saved.get("step", 0), saved.get("rows", []), saved.get("sums", {}), saved.get("rng", {})
     if saved:
-        agent.load_state_dict(saved["agent"])
+        agent.load_state_dict(saved["agent"], strict=saved["format"] > 1)  # format 1 has no error_model
         optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
         generator.set_state(streams.get(device.type, generator.get_state()))
     about = {"format": FORMAT, "script": SCRIPT, "args": asdict(args)}

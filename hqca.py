@@ -63,7 +63,7 @@ class Args:
     action_scale: float = 0.2  # shrinks the critic's outputs for each action towards their mean; the paper's is 1
     hindsight_coef: float = 0.01  # hindsight quantile prediction cost
     hindsight_level: Literal["mean", "argmax"] = "mean"  # how τ̂ is read from the τ-network (Section 5.2)
-    hindsight: Literal["full", "surprise"] = "full"  # φ reads states and rewards (the paper), or only surprises
+    hindsight: Literal["full", "surprise"] = "full"  # the paper's backward LSTM, or the sum of a reward model's errors
 
 
 def discounted_returns(rewards: Tensor, gamma: float) -> Tensor:
@@ -167,7 +167,7 @@ class Agent(nn.Module):
         self.backward_lstm.bias_hh.data[H : 2 * H] += 3  # forget slowly from the start: a return is a long sum
         self.tau_network = mlp(2 * H + A, H, H, H, H, args.num_quantiles, gain=0.01)
         if args.hindsight == "surprise":
-            self.reward_model = mlp(H + 2 * math.prod(obs_shape), H, A, gain=0)
+            self.reward_model, self.error_model = (mlp(H + 2 * math.prod(obs_shape), H, A, gain=0) for _ in range(2))
 
     def quantiles(self, states: Tensor, values: Tensor) -> Tensor:
         """Q(x, a, τ_i) = V(x) + A(x, a, τ_i), [..., A, m], rising in i (Appendix C)."""
@@ -184,6 +184,16 @@ class Agent(nn.Module):
             memory = [part * mask[t].unsqueeze(-1) for part in self.backward_lstm(inputs[t], memory)]  # 0 in padding
             features.append(memory[0])
         return torch.stack(features[::-1])
+
+    def surprises(self, episodes: "Episodes", taken: Tensor) -> tuple[Tensor, Tensor]:
+        """Not in the paper: each reward less what a model expects of that step, [T, B], and the model's loss."""
+        views = episodes.observations.flatten(2)
+        step = torch.cat([episodes.states.detach(), views[:-1], views[1:]], -1)  # the model must not move the state
+        error = episodes.mask * (episodes.rewards - (taken * self.reward_model(step)).sum(-1))
+        # Least squares, weighted by the error's expected size, or noisy steps would drown a rare reward on a quiet one.
+        size = 0.1 + F.softplus((taken * self.error_model(step)).sum(-1))
+        loss = error.square() / size.detach() + error.detach().abs() / size + size.log()  # each fits its own target
+        return error.detach(), loss
 
 
 class Episodes(NamedTuple):
@@ -234,12 +244,10 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
         judged = [seen, taken, agent.hindsight(seen, rewards, mask)]
     else:
         # Not in the paper. Shown all of Z, the τ-network ends up repeating Eq. 6, and takes a late reward for luck.
-        # Here it is shown only what a reward model cannot explain from the step itself, and not the action.
-        step = torch.cat([seen, episodes.observations[:-1].flatten(2), episodes.observations[1:].flatten(2)], -1)
-        surprise = rewards - (taken * agent.reward_model(step)).sum(-1)
-        losses["reward_loss"] = args.hindsight_coef, surprise.square()
-        # Detached: the reward model's one job is to predict R.
-        judged = [seen, 0 * taken, agent.hindsight(0 * seen, surprise.detach(), mask)]
+        # Here it is shown neither Z nor the action: φ is the sum of the surprises, repeated to φ's width.
+        surprise, reward_loss = agent.surprises(episodes, taken)
+        losses["reward_loss"] = args.hindsight_coef, reward_loss
+        judged = [seen, 0 * taken, (0.1 * discounted_returns(surprise, args.gamma)).unsqueeze(-1).expand_as(seen)]
     level_logits = agent.tau_network(torch.cat(judged, -1))  # [T, B, m]
     cross_entropy = -(level_weights(level, level_logits) * level_logits.log_softmax(-1)).sum(-1)
     losses["hindsight_loss"] = args.hindsight_coef, cross_entropy
@@ -262,7 +270,7 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
 
 # The algorithm ends here. The rest is the same in every script: the run folder, the CUDA graph and the loop.
 
-SCRIPT, FORMAT = Path(__file__).stem, 1
+SCRIPT, FORMAT = Path(__file__).stem, 2
 ROWS, CHECKPOINT_SECONDS = 250, 10
 LIMITS = {"seed": (0, 2**32 - 1), "gamma": (0, 1), "total_timesteps": (1, 1e15), "reward_scale": (1e-9, 1e9)}
 LIMITS |= {"num_envs": (1, 2**18), "num_threads": (1, 1024), "num_quantiles": (1, 1024), "hidden_size": (8, 4096)}
@@ -281,8 +289,9 @@ def settle(args: Args) -> tuple[Args, dict[str, Any]]:
             kind, stored = (saved["script"], saved["format"]), saved["args"]
         except Exception as error:
             sys.exit(f"error: {path} is missing or damaged ({type(error).__name__})")
-        if kind != (SCRIPT, FORMAT):
+        if kind[0] != SCRIPT or kind[1] > FORMAT:
             sys.exit(f"error: {path} is from {kind[0]}.py (format {kind[1]}), not {SCRIPT}.py (format {FORMAT})")
+        stored = asdict(Args()) | stored  # format 1 lacks cca.py's --hindsight
         given = {name: value for name, value in asdict(args).items() if value != getattr(Args, name)}
         for name in given.keys() - {"total_timesteps", "device", "num_threads", "cuda_graph", "run_dir", "resume"}:
             if given[name] != stored[name]:
@@ -380,7 +389,7 @@ def train(args: Args) -> Path:
     iteration, optimizer = make_iteration(agent, envs, args)
     step, rows, sums, streams = saved.get("step", 0), saved.get("rows", []), saved.get("sums", {}), saved.get("rng", {})
     if saved:
-        agent.load_state_dict(saved["agent"])
+        agent.load_state_dict(saved["agent"], strict=saved["format"] > 1)  # format 1 has no error_model
         optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
         generator.set_state(streams.get(device.type, generator.get_state()))
     about = {"format": FORMAT, "script": SCRIPT, "args": asdict(args)}

@@ -55,15 +55,15 @@ def load_agent(folder: Path) -> tuple[ModuleType, Any, Any]:
     args, saved = module.settle(module.Args(run_dir=str(folder), resume=True, device="cpu"))
     tasks = make_tasks(args, 1)
     agent = module.Agent(tasks.obs_shape, tasks.num_actions, args)
-    agent.load_state_dict(saved["agent"])
+    agent.load_state_dict(saved["agent"], strict=saved["format"] > 1)
     return module, args, agent
 
 
-def make_tasks(args: Any, num_envs: int, *kwargs: str) -> Any:
-    """A run's task, on the CPU."""
+def make_tasks(args: Any, num_envs: int, *kwargs: str, device: torch.device | str = "cpu") -> Any:
+    """A run's task."""
     try:
         settings = args.noise_scale, args.reward_noise, args.reward_scale, (*args.env_kwargs, *kwargs)
-        return envs.make(args.env, num_envs, torch.device("cpu"), *settings)
+        return envs.make(args.env, num_envs, torch.device(device), *settings)
     except envs.TaskError as error:
         sys.exit(f"error: {error}")
 

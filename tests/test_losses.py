@@ -1,5 +1,6 @@
 """What each loss moves, what the hindsight feature sees, and how the scripts relate."""
 
+import math
 from dataclasses import fields, replace
 
 import pytest
@@ -32,6 +33,8 @@ MOVES = {
     fqca: COMMON
     | {"quantile_coef": TRUNK | {"critic", "state_embedding", "level_embedding"}, "fraction_coef": {"proposal"}},
 }
+ESTIMATORS = [(script, {}) for script in (pg, drl, qca, fqca)]
+ESTIMATORS += [(script, {"hindsight": kind}) for script in (hqca, cca) for kind in ("full", "surprise")]
 
 
 def gradients(script, agent, episodes, args):
@@ -137,14 +140,38 @@ def test_hindsight_sees_the_future_and_neither_the_past_nor_the_padding(script, 
             assert by_state[t, b].any(-1).nonzero().tolist() == [[s, b] for s in range(t + 1, length)]
 
 
-def test_the_reward_model_is_moved_by_its_squared_error_alone_and_moves_nothing_else(build):
-    agent, tasks, args = build(hqca, hindsight="surprise")
-    episodes = hqca.rollout(agent, tasks)
-    stats = hqca.compute_loss(agent, episodes, args)[2]
-    for name, expected in {"reward_loss": {"reward_model"}, "hindsight_loss": {"backward_lstm", "tau_network"}}.items():
+@pytest.mark.parametrize("script", [hqca, cca])
+def test_the_reward_model_is_moved_by_its_own_loss_alone_and_moves_nothing_else(script, build):
+    agent, tasks, args = build(script, hindsight="surprise")
+    stats = script.compute_loss(agent, script.rollout(agent, tasks), args)[2]
+    for name in stats.keys() - {"variance_ratio"}:
         agent.zero_grad()
         stats[name].backward(retain_graph=True)
-        assert {key.split(".")[0] for key, weight in agent.named_parameters() if weight.grad is not None} == expected
+        moved = {key.split(".")[0] for key, weight in agent.named_parameters() if weight.grad is not None}
+        models = {"reward_model", "error_model"}
+        assert moved == models if name == "reward_loss" else moved.isdisjoint(models), name
+
+
+def test_the_reward_model_finds_each_actions_mean_reward_under_skewed_noise(build):
+    """A median would be −2 for the first action, and a mean weighted by each sample's own error lower than 0 too."""
+    agent, _, _ = build(hqca, hindsight="surprise")
+    actions, rewards = torch.tensor([[0, 0, 0, 0, 1]]), torch.tensor([[-2.0, -2, -2, 6, 1]])
+    e = hqca.Episodes(torch.zeros(2, 5, 75), torch.ones(1, 5, 16), None, None, actions, rewards, torch.ones(1, 5))
+    optimizer = torch.optim.Adam(agent.parameters(), 0.01)
+    for _ in range(400):
+        surprise, loss = agent.surprises(e, nn.functional.one_hot(actions, 4))
+        optimizer.zero_grad()
+        loss.mean().backward()
+        optimizer.step()
+    assert surprise[0].tolist() == pytest.approx([-2, -2, -2, 6, 0], abs=0.05)
+    # error² / size + |error| / size + log size, where size is the mean absolute error
+    assert loss[0, :4].mean().item() == pytest.approx(12 / 3 + 1 + math.log(3), abs=0.1)
+
+
+def forecast(agent, reward):
+    agent.reward_model = nn.Linear(16 + 150, 4)
+    agent.reward_model.weight.data.zero_()
+    agent.reward_model.bias.data.fill_(reward)
 
 
 @pytest.mark.parametrize("hindsight", ["full", "surprise"])
@@ -152,10 +179,8 @@ def test_surprise_hindsight_is_blind_to_the_action_and_to_rewards_that_were_fore
     agent, tasks, args = build(hqca, hindsight=hindsight, gamma=1)
     e = hqca.rollout(agent, tasks)
 
-    def baseline(episodes, forecast):
-        agent.reward_model = nn.Linear(16 + 150, 4)
-        agent.reward_model.weight.data.zero_()
-        agent.reward_model.bias.data.fill_(forecast)
+    def baseline(episodes, reward):
+        forecast(agent, reward)
         return episodes.rewards.sum(0) - hqca.compute_loss(agent, episodes, args)[1][0]
 
     for other in (baseline(e._replace(actions=3 - e.actions), 0), baseline(e._replace(rewards=e.rewards + 1), 1)):
@@ -163,8 +188,18 @@ def test_surprise_hindsight_is_blind_to_the_action_and_to_rewards_that_were_fore
     assert not torch.allclose(baseline(e, 0), baseline(e, 1), atol=2e-5, rtol=0) or hindsight == "full"
 
 
-def test_padding_reaches_no_loss_statistic_or_gradient(script, build):
-    agent, tasks, args = build(script, env="CartPole-v1", reward_noise=1)
+def test_cca_with_surprises_is_pg_on_the_foreseen_rewards(build):
+    agent, tasks, args = build(cca, hindsight="surprise", gamma=0.9)
+    e = cca.rollout(agent, tasks)
+    forecast(agent, 0.5)
+    _, advantage, stats = cca.compute_loss(agent, e, args)
+    _, expected, plain = pg.compute_loss(agent, e._replace(rewards=torch.full((60, 8), 0.5)), args)
+    torch.testing.assert_close((advantage, stats["value_loss"]), (expected, plain["value_loss"]))
+
+
+@pytest.mark.parametrize(("script", "settings"), ESTIMATORS)
+def test_padding_reaches_no_loss_statistic_or_gradient(script, settings, build):
+    agent, tasks, args = build(script, env="CartPole-v1", reward_noise=1, **settings)
     e = script.rollout(agent, tasks)
     padding = ~e.mask
     assert padding.any() and not e.rewards[padding].any()

@@ -14,6 +14,7 @@ import torch
 from conftest import ROOT, metrics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import cca
 import hqca
 import pg
 
@@ -49,7 +50,7 @@ def test_a_run_writes_its_settings_rows_and_last_line(script, env, capsys):
     folder = train(script, env=env, seed=3, optimizer="rmsprop")
     assert folder.parent == Path("runs") and folder.name.startswith(f"{env}__{script.__name__}__3__")
     about, last = json.loads((folder / "args.json").read_text()), metrics(folder)[-1]
-    assert (about["format"], about["args"]["env"], about["versions"]["torch"]) == (1, env, torch.__version__)
+    assert (about["format"], about["args"]["env"], about["versions"]["torch"]) == (2, env, torch.__version__)
     assert {"episodic_return", "score", "variance_ratio", "entropy", "value_loss"} < last.keys()
     assert last["global_step"] == checkpoint(folder)["step"] >= 600
     assert (last["variance_ratio"] == 1) == (script is pg)
@@ -121,12 +122,17 @@ def test_a_kill_while_saving_leaves_the_checkpoint_before(monkeypatch):
     assert_same_run(resume(folder, total_timesteps=600), expected)
 
 
-def test_a_run_folder_of_format_1_opens_whole_and_goes_on():
-    folder = shutil.copytree(ROOT / "tests/format-1", "old")
-    rows, weights = metrics(folder), checkpoint(folder)["agent"]
-    assert metrics(resume(folder, hqca)) == rows
-    torch.testing.assert_close(checkpoint(folder)["agent"], weights, rtol=0, atol=0)
-    assert metrics(resume(folder, hqca, total_timesteps=360))[:-1] == rows
+@pytest.mark.parametrize(("name", "script"), [("hqca-full", hqca), ("hqca-surprise", hqca), ("cca-full", cca)])
+def test_a_run_folder_of_format_1_opens_whole_and_goes_on(name, script):
+    folder = shutil.copytree(ROOT / "tests/format-1" / name, "old")
+    rows, before = metrics(folder), checkpoint(folder)
+    assert metrics(resume(folder, script)) == rows
+    after = checkpoint(folder)
+    assert after["args"]["hindsight"] == name.split("-")[1]
+    for part in ("agent", "optimizer"):
+        torch.testing.assert_close({key: after[part][key] for key in before[part]}, before[part], rtol=0, atol=0)
+    *kept, added = metrics(resume(folder, script, total_timesteps=360))
+    assert kept == rows and added.keys() == rows[0].keys()
 
 
 def test_resuming_a_finished_run_changes_nothing():
