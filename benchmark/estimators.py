@@ -33,7 +33,8 @@ NOISES: dict[str, Inverse] = {  # each has mean 0 and standard deviation 5
 LEARNED: dict[str, tuple[str, dict[str, Any]]] = {
     "PG": ("pg", {}),
     "DRL": ("drl", {}),
-    "CCA": ("cca", {}),
+    "CCA": ("cca", {"hindsight": "full"}),
+    "CCA, surprise": ("cca", {"hindsight": "surprise"}),
     "QCA m=5": ("qca", {}),
     "QCA m=10": ("qca", {"num_quantiles": 10}),
     "HQCA m=10": ("hqca", {"hindsight": "full"}),

@@ -27,15 +27,19 @@ class Trace(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    ("env", "settings"), [("hvktd", {}), ("rktd", {"hindsight_level": "argmax"}), ("combinatorial", {})]
+    ("env", "settings"),
+    [
+        ("hvktd", {"hindsight": "surprise"}),
+        ("rktd", {"hindsight": "full", "hindsight_level": "argmax"}),
+        ("combinatorial", {"hindsight": "full"}),
+    ],
 )
 def test_rollout_loss_and_gradient_stay_on_the_device_and_repeat_exactly(script, build, env, settings, monkeypatch):
     """The meta device holds no data, so a read back to the host or a data-dependent shape raises."""
     monkeypatch.setattr(envs.Combinatorial, "horizon", 3)
     short = () if env == "combinatorial" else ("phases=1,1,1",)
-    agent, tasks, args = build(
-        script, torch.device("meta"), env=env, env_kwargs=short, **settings if script is hqca else {}
-    )
+    own = {name: value for name, value in settings.items() if hasattr(script.Args, name)}
+    agent, tasks, args = build(script, torch.device("meta"), env=env, env_kwargs=short, **own)
     with mock.patch("torch.optim.Adam") as adam:  # its fused kernel has no meta version
         adam().zero_grad = agent.zero_grad
         iteration, _ = script.make_iteration(agent, tasks, args)
