@@ -59,11 +59,11 @@ def load_agent(folder: Path) -> tuple[ModuleType, Any, Any]:
     return module, args, agent
 
 
-def make_tasks(args: Any, num_envs: int, *kwargs: str, device: torch.device | str = "cpu") -> Any:
-    """A run's task."""
+def make_tasks(args: Any, num_envs: int, *kwargs: str) -> Any:
+    """A run's task, on the CPU."""
     try:
         settings = args.noise_scale, args.reward_noise, args.reward_scale, (*args.env_kwargs, *kwargs)
-        return envs.make(args.env, num_envs, torch.device(device), *settings)
+        return envs.make(args.env, num_envs, torch.device("cpu"), *settings)
     except envs.TaskError as error:
         sys.exit(f"error: {error}")
 

@@ -77,7 +77,10 @@ def group(runs: list[Run]) -> dict[tuple[str, str], dict[str, list[Run]]]:
         title += [f"reward_noise={args['reward_noise']:g}"] * (args["reward_noise"] != 0)
         title += [f"noise_scale={args['noise_scale']:g}"] * (args["noise_scale"] not in (0, 1))  # 0 joins 1's panel
         settings = {key: value for key, value in args.items() if key not in (*MACHINE, *TASK, "seed")}
-        name = run["script"].upper() + " without noise" * (args["noise_scale"] == 0)
+        name = run["script"].upper()
+        if settings.pop("hindsight", "full") == "surprise":  # ours must never pass under the paper's name
+            name += " with surprises" + " (format 1)" * (run["format"] == 1)  # which read them with an LSTM
+        name += " without noise" * (args["noise_scale"] == 0)
         seeds = panels[args["env"], " ".join(title)][json.dumps([name, settings], sort_keys=True)]
         if seeds.setdefault(args["seed"], run) is not run:
             print(f"same settings and seed as another, left out: {run['name']}", file=sys.stderr)

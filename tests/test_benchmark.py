@@ -95,6 +95,17 @@ def test_the_table_separates_settings_names_unfinished_runs_and_survives_saving(
     assert capsys.readouterr().out == table and Image.open("curves.png").width > 0
 
 
+def test_our_variant_has_a_name_of_its_own_even_when_the_papers_is_not_drawn_beside_it():
+    def labels(*kinds):
+        runs = [{"script": "hqca", "format": form, "args": vars(hqca.Args(hindsight=kind))} for form, kind in kinds]
+        (panel,) = plot.group(runs).values()
+        return list(panel)
+
+    assert labels((2, "surprise")) == ["HQCA with surprises"]
+    every = (1, "full"), (2, "surprise"), (1, "surprise")
+    assert labels(*every) == ["HQCA", "HQCA with surprises", "HQCA with surprises (format 1)"]
+
+
 @pytest.mark.parametrize("seeds", [5, 10, 20])
 def test_the_interval_holds_the_true_median_nine_times_in_ten(seeds):
     samples = np.random.default_rng(0).normal(size=(1000, seeds))

@@ -135,6 +135,13 @@ def test_a_run_folder_of_format_1_opens_whole_and_goes_on(name, script):
     assert kept == rows and added.keys() == rows[0].keys()
 
 
+def test_a_checkpoint_of_a_later_format_is_refused():
+    folder = train()
+    torch.save(checkpoint(folder) | {"format": pg.FORMAT + 1}, folder / "checkpoint.pt")
+    with pytest.raises(SystemExit, match=f"format {pg.FORMAT + 1}"):
+        resume(folder)
+
+
 def test_resuming_a_finished_run_changes_nothing():
     assert_same_run(resume(train()), train())
 
