@@ -118,7 +118,7 @@ def summary(runs: list[Run], goal: float | None) -> list[str]:
 
 def draw(axes: Any, methods: dict[str, list[Run]], column: str) -> None:
     drawn: dict[str, int] = defaultdict(int)
-    for name, runs in methods.items():
+    for name, runs in sorted(methods.items(), key=lambda method: "surprises" in method[0]):  # solid is the paper's
         if column not in runs[0]["curves"]:
             continue
         x, script = runs[0]["curves"]["global_step"], runs[0]["script"]
