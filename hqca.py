@@ -244,7 +244,7 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
         judged = [seen, taken, agent.hindsight(seen, rewards, mask)]
     else:
         # Not in the paper. Shown all of Z, the τ-network ends up repeating Eq. 6, and takes a late reward for luck.
-        # Here it is shown neither Z nor the action: φ is the sum of the surprises, repeated to φ's width.
+        # Here it sees neither Z nor the action: φ is the surprises' sum, scaled to about ±1 and repeated to φ's width.
         surprise, reward_loss = agent.surprises(episodes, taken)
         losses["reward_loss"] = args.hindsight_coef, reward_loss
         judged = [seen, 0 * taken, (0.1 * discounted_returns(surprise, args.gamma)).unsqueeze(-1).expand_as(seen)]
