@@ -54,8 +54,11 @@ class Args:
     optimizer: Literal["adam", "rmsprop"] = "adam"  # the paper's is rmsprop
     learning_rate: float = 1e-3  # the paper's is 5e-4
     gamma: float = 0.9999  # discount factor
+    discount_gradient: bool = True  # weight step t by γ^t, as Eq. 1 does; without it a small γ still trains late steps
     pg_coef: float = 1.0  # policy cost
     ent_coef: float = 0.01  # entropy cost
+    explore_coef: float = 0.0  # further entropy cost at the start of a run; not in the paper
+    explore_steps: float = 1e7  # it falls in a straight line to 0 at this step
     vf_coef: float = 0.1  # forward baseline cost
     num_quantiles: int = 5  # m
     kappa: float = 1.0  # Huber loss parameter; 0 is the plain quantile loss of Eq. 5
@@ -129,6 +132,7 @@ class Agent(nn.Module):
         self.torso = mlp(H, 2 * H, 2 * H)
         self.policy = mlp(2 * H, A, gain=0.01)
         self.value = mlp(2 * H, 1, gain=1)
+        self.step = nn.Buffer(torch.zeros(()), persistent=False)  # steps trained on; a tensor, so a CUDA graph sees it
         self.critic = nn.Sequential(mlp(H, H, H, H, A * args.num_quantiles, gain=0), nn.Unflatten(-1, (A, -1)))
         self.action_scale = args.action_scale
 
@@ -174,7 +178,8 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
     _, states, log_probs, values, actions, rewards, mask = episodes
     probs, taken = log_probs.exp(), F.one_hot(actions, log_probs.shape[-1]).to(log_probs.dtype)  # [T, B, A]
     returns = discounted_returns(rewards, args.gamma)
-    losses = {"value_loss": (args.vf_coef, (returns - values).square())}  # name: (cost, [T, B])
+    losses: dict[str, tuple[float | Tensor, Tensor]] = {}  # name: (cost, [T, B])
+    losses["value_loss"] = args.vf_coef, (returns - values).square()
 
     # V is fitted by squared error alone; the quantile loss fits the rest, Z − V.
     quantiles = agent.quantiles(states, values.detach())  # [T, B, A, m]
@@ -183,9 +188,11 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
     baseline = (probs * quantiles.mean(-1)).sum(-1)
 
     advantage = (returns - baseline).detach()  # a weight on ∇log π: the policy's loss must not move the baseline
-    discount = args.gamma ** torch.arange(len(rewards), device=rewards.device).unsqueeze(1)  # γ^t
+    t = torch.arange(len(rewards), device=rewards.device).unsqueeze(1)
+    discount = args.gamma**t if args.discount_gradient else 1
     losses["policy_loss"] = args.pg_coef, -discount * advantage * (taken * log_probs).sum(-1)
-    losses["entropy"] = -args.ent_coef, -(probs * log_probs).sum(-1)
+    exploring = args.explore_coef * (1 - agent.step / args.explore_steps).clamp(min=0)
+    losses["entropy"] = -(args.ent_coef + exploring), -(probs * log_probs).sum(-1)
 
     def mean(x: Tensor) -> Tensor:
         return (x * mask).sum() / mask.sum()
@@ -198,10 +205,11 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
 
 # The algorithm ends here. The rest is the same in every script: the run folder, the CUDA graph and the loop.
 
-SCRIPT, FORMAT = Path(__file__).stem, 2
+SCRIPT, FORMAT = Path(__file__).stem, 3
 ROWS, CHECKPOINT_SECONDS = 250, 10
 LIMITS = {"seed": (0, 2**32 - 1), "gamma": (0, 1), "total_timesteps": (1, 1e15), "reward_scale": (1e-9, 1e9)}
 LIMITS |= {"num_envs": (1, 2**18), "num_threads": (1, 1024), "num_quantiles": (1, 1024), "hidden_size": (8, 4096)}
+LIMITS |= {"explore_steps": (1, 1e15)}
 
 
 def settle(args: Args) -> tuple[Args, dict[str, Any]]:
@@ -219,7 +227,7 @@ def settle(args: Args) -> tuple[Args, dict[str, Any]]:
             sys.exit(f"error: {path} is missing or damaged ({type(error).__name__})")
         if kind[0] != SCRIPT or kind[1] > FORMAT:
             sys.exit(f"error: {path} is from {kind[0]}.py (format {kind[1]}), not {SCRIPT}.py (format {FORMAT})")
-        stored = asdict(Args()) | stored  # format 1 lacks cca.py's --hindsight
+        stored = asdict(Args()) | stored  # a setting that an earlier format lacks was at its default
         given = {name: value for name, value in asdict(args).items() if value != getattr(Args, name)}
         for name in given.keys() - {"total_timesteps", "device", "num_threads", "cuda_graph", "run_dir", "resume"}:
             if given[name] != stored[name]:
@@ -356,6 +364,7 @@ def train(args: Args) -> Path:
             try:
                 while step < total:
                     start = time.monotonic()
+                    agent.step.fill_(step)
                     stats = {name: value.item() for name, value in next(results).items()}
                     if not math.isfinite(stats["loss"] + stats["grad_norm"]):
                         sys.exit(f"error: the loss is not finite at step {step}; {folder} has the last good checkpoint")

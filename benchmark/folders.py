@@ -16,6 +16,7 @@ envs = importlib.import_module("envs")
 
 SCRIPTS = ("pg", "drl", "cca", "qca", "hqca", "fqca")
 MACHINE = ("device", "num_threads", "cuda_graph", "run_dir", "resume")  # settings that are no part of an experiment
+ADDED = {"discount_gradient": True, "explore_coef": 0.0, "explore_steps": 1e7}  # in format 3, and what older runs had
 
 
 def script(name: str) -> ModuleType:

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import tyro
-from folders import MACHINE, SCRIPTS, read_run
+from folders import ADDED, MACHINE, SCRIPTS, read_run
 from matplotlib.figure import Figure
 from scipy import stats
 
@@ -72,7 +72,7 @@ def group(runs: list[Run]) -> dict[tuple[str, str], dict[str, list[Run]]]:
     """{(env, title): {label: runs}}. Runs share a label only if all their settings but the seed are equal."""
     panels: dict[tuple[str, str], dict[str, dict[int, Run]]] = defaultdict(lambda: defaultdict(dict))
     for run in sorted(runs, key=lambda run: (*SCRIPTS, run["script"]).index(run["script"])):
-        args = run["args"]
+        args = ADDED | run["args"]
         title = [TITLES.get(args["env"], args["env"]), *args["env_kwargs"]]
         title += [f"reward_noise={args['reward_noise']:g}"] * (args["reward_noise"] != 0)
         title += [f"noise_scale={args['noise_scale']:g}"] * (args["noise_scale"] not in (0, 1))  # 0 joins 1's panel

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-from folders import MACHINE, ROOT, SCRIPTS, envs, read_rows, script
+from folders import ADDED, MACHINE, ROOT, SCRIPTS, envs, read_rows, script
 
 
 @dataclass
@@ -92,9 +92,9 @@ def plan(sweep: Sweep, flags: list[str]) -> list[Run]:
                 "error: the sweep sets --env, --seed, --run-dir and --resume itself: use --envs, --seeds and --out"
             )
         total = args.total_timesteps or envs.TASKS.get(env, envs.Batch).budget
-        settings = {
-            key: value for key, value in asdict(args).items() if key not in (*MACHINE, "total_timesteps", "seed")
-        }
+        unused = [key for key in ADDED if getattr(args, key, None) == ADDED[key]]  # so old folders keep their names
+        left_out = (*MACHINE, *unused, "total_timesteps", "seed")
+        settings = {key: value for key, value in asdict(args).items() if key not in left_out}
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
         folder = sweep.out.resolve() / re.sub(r"[^\w-]", "_", f"{env[:80]}__{module.__name__}__{digest}__{seed}")
         argv = [str(module.__file__), *argv, "--total-timesteps", str(total)]

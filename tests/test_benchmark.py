@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -47,6 +48,15 @@ def test_a_sweep_gives_other_settings_other_folders_and_keeps_names_inside_its_o
     assert runs[0].total == 1.5e8
 
 
+def test_a_sweep_of_format_2_is_found_again_and_its_seeds_join_new_ones(capsys):
+    shutil.copytree(ROOT / "tests/format-2", "out")
+    done = run_sweep("--scripts", "hqca", "cca --hindsight surprise", "--seeds", "1", "2", "--total-timesteps", "240")
+    assert "4 runs, 2 finished already" in done.stdout
+    plot.main(plot.Plot((Path("out"),)))
+    table = capsys.readouterr().out
+    assert "| HQCA | 2 |" in table and "| CCA with surprises | 2 |" in table
+
+
 def test_a_requeued_slurm_job_resumes_its_run(monkeypatch):
     (run,) = sweep.plan(sweep.Sweep(("pg",), ("rktd",), (1,), out=Path()), [*SMALL, "--total-timesteps", "120"])
     for name in ("argv", "stdout", "stderr"):
@@ -83,12 +93,14 @@ def test_the_table_separates_settings_names_unfinished_runs_and_survives_saving(
     fake_run("c", [0.2] * 10, seed=3)
     fake_run("c again", [0.2] * 10, seed=3)
     fake_run("other", [0.5] * 10, seed=1, kappa=0)
+    fake_run("exploring", [0.7] * 10, seed=1, explore_coef=0.3)
     fake_run("oracle", [1] * 10, noise_scale=0)
     fake_run("short", [1] * 5, seed=4)
     plot.main(plot.Plot((Path("runs"),), save=Path("saved.jsonl")))
     table, notes = capsys.readouterr()
-    assert "| QCA kappa=1.0 | 3 | 1e+03 | 0.9 [0.2, 1] | 7e+02 [5e+02, never] |" in table
-    assert "| QCA kappa=0 | 1 | 1e+03 | 0.5 [0.5, 0.5] | never |" in table
+    assert "| QCA explore_coef=0.0 kappa=1.0 | 3 | 1e+03 | 0.9 [0.2, 1] | 7e+02 [5e+02, never] |" in table
+    assert "| QCA explore_coef=0.0 kappa=0 | 1 | 1e+03 | 0.5 [0.5, 0.5] | never |" in table
+    assert "| QCA explore_coef=0.3 kappa=1.0 | 1 | 1e+03 | 0.7 [0.7, 0.7] | never |" in table
     assert "| Random Key-to-Door | QCA without noise | 1 |" in table
     assert "short (500 of 1,000 steps)" in notes and "c again" in notes
     plot.main(plot.Plot((Path("saved.jsonl"),)))

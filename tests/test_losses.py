@@ -17,7 +17,7 @@ import qca
 
 TRUNK = {"encoder", "lstm"}
 ACTOR = TRUNK | {"torso", "policy"}
-COMMON = {"pg_coef": ACTOR, "ent_coef": ACTOR, "vf_coef": TRUNK | {"torso", "value"}}
+COMMON = {"pg_coef": ACTOR, "ent_coef": ACTOR, "explore_coef": ACTOR, "vf_coef": TRUNK | {"torso", "value"}}
 QUANTILE = COMMON | {"quantile_coef": TRUNK | {"critic"}}
 MOVES = {
     pg: COMMON,
@@ -78,14 +78,15 @@ def test_actions_are_drawn_from_the_policy_that_learns(build):
     torch.testing.assert_close(frequencies, episodes.log_probs.exp().mean((0, 1)), atol=0.007, rtol=0)
 
 
-def test_policy_term_is_equation_1_with_its_discount(build):
-    agent, tasks, args = build(pg, gamma=0.9, vf_coef=0, ent_coef=0, num_envs=2)
+@pytest.mark.parametrize(("settings", "weight"), [({}, 0.9), ({"discount_gradient": False}, 1)])
+def test_policy_term_is_equation_1_with_its_discount_unless_turned_off(build, settings, weight):
+    agent, tasks, args = build(pg, gamma=0.9, vf_coef=0, ent_coef=0, num_envs=2, **settings)
     e = pg.rollout(agent, tasks)
     total = 0
     for t in range(60):
         for b in range(2):
             z = sum(0.9 ** (s - t) * e.rewards[s, b].item() for s in range(t, 60))
-            total += 0.9**t * e.log_probs[t, b, e.actions[t, b]].item() * (z - e.values[t, b].item())
+            total += weight**t * e.log_probs[t, b, e.actions[t, b]].item() * (z - e.values[t, b].item())
     assert pg.compute_loss(agent, e, args)[0].item() == pytest.approx(-total / 120, rel=1e-4)
 
 

@@ -50,7 +50,7 @@ def test_a_run_writes_its_settings_rows_and_last_line(script, env, capsys):
     folder = train(script, env=env, seed=3, optimizer="rmsprop")
     assert folder.parent == Path("runs") and folder.name.startswith(f"{env}__{script.__name__}__3__")
     about, last = json.loads((folder / "args.json").read_text()), metrics(folder)[-1]
-    assert (about["format"], about["args"]["env"], about["versions"]["torch"]) == (2, env, torch.__version__)
+    assert (about["format"], about["args"]["env"], about["versions"]["torch"]) == (3, env, torch.__version__)
     assert {"episodic_return", "score", "variance_ratio", "entropy", "value_loss"} < last.keys()
     assert last["global_step"] == checkpoint(folder)["step"] >= 600
     assert (last["variance_ratio"] == 1) == (script is pg)
@@ -122,17 +122,32 @@ def test_a_kill_while_saving_leaves_the_checkpoint_before(monkeypatch):
     assert_same_run(resume(folder, total_timesteps=600), expected)
 
 
-@pytest.mark.parametrize(("name", "script"), [("hqca-full", hqca), ("hqca-surprise", hqca), ("cca-full", cca)])
-def test_a_run_folder_of_format_1_opens_whole_and_goes_on(name, script):
-    folder = shutil.copytree(ROOT / "tests/format-1" / name, "old")
+@pytest.mark.parametrize(
+    ("name", "script", "hindsight"),
+    [
+        ("format-1/hqca-full", hqca, "full"),
+        ("format-1/hqca-surprise", hqca, "surprise"),
+        ("format-1/cca-full", cca, "full"),
+        ("format-2/rktd__hqca__dbc84674__1", hqca, "full"),
+        ("format-2/rktd__cca__668353a1__1", cca, "surprise"),
+    ],
+)
+def test_a_run_folder_of_an_earlier_format_opens_whole_and_goes_on(name, script, hindsight):
+    folder = shutil.copytree(ROOT / "tests" / name, "old")
     rows, before = metrics(folder), checkpoint(folder)
     assert metrics(resume(folder, script)) == rows
     after = checkpoint(folder)
-    assert after["args"]["hindsight"] == name.split("-")[1]
+    assert after["args"]["hindsight"] == hindsight
     for part in ("agent", "optimizer"):
         torch.testing.assert_close({key: after[part][key] for key in before[part]}, before[part], rtol=0, atol=0)
     *kept, added = metrics(resume(folder, script, total_timesteps=360))
     assert kept == rows and added.keys() == rows[0].keys()
+
+
+def test_the_exploring_entropy_cost_falls_in_a_line_to_0_across_a_resume():
+    folder = train(total_timesteps=240, pg_coef=0, vf_coef=0, ent_coef=0.1, explore_coef=0.4, explore_steps=480)
+    rows = metrics(resume(folder, total_timesteps=720))  # 120 steps a batch
+    assert [-row["loss"] / row["entropy"] for row in rows] == pytest.approx([0.5, 0.4, 0.3, 0.2, 0.1, 0.1])
 
 
 def test_a_checkpoint_of_a_later_format_is_refused():
@@ -155,6 +170,7 @@ def test_resuming_a_finished_run_changes_nothing():
         ({"gamma": 1.5}, "--gamma"),
         ({"learning_rate": float("nan")}, "--learning-rate"),
         ({"ent_coef": -1}, "--ent-coef"),
+        ({"explore_steps": 0}, "--explore-steps"),
         ({"total_timesteps": 0}, "--total-timesteps"),
         ({"total_timesteps": float("inf")}, "--total-timesteps"),
         ({"seed": 2**32}, "--seed"),  # torch's CPU generator would replay seed 0
