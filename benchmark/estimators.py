@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 import tyro
-from folders import load_agent, make_tasks, play, script
+from folders import ADDED, load_agent, make_tasks, play, script
 from scipy import stats
 from torch import Tensor
 
@@ -194,13 +194,14 @@ def on_checkpoint(folder: Path, options: Estimators) -> None:
     module, args, agent = load_agent(folder)
     tasks, weights = make_tasks(args, options.num_envs), [*agent.torso.parameters(), *agent.policy.parameters()]
     critics = fit_critics(lambda: module.rollout(agent, tasks), args.gamma, options)
+    discount = args.gamma if (ADDED | vars(args))["discount_gradient"] else 1
     gradients: dict[str, list[Tensor]] = {label: [] for label in ("noise-free PG", *critics)}
     for _ in range(options.batches):
         episodes, noise = play(module, agent, tasks)
         advantages = {label: critic.advantage(episodes) for label, critic in critics.items()}
         advantages["noise-free PG"] = advantages["PG"] - qca.discounted_returns(noise, args.gamma)
         chosen = episodes.log_probs.gather(-1, episodes.actions.unsqueeze(-1)).squeeze(-1)
-        weighted = chosen * episodes.mask * args.gamma ** torch.arange(len(chosen)).unsqueeze(1)
+        weighted = chosen * episodes.mask * discount ** torch.arange(len(chosen)).unsqueeze(1)
         for label, advantage in advantages.items():
             parts = torch.autograd.grad((weighted * advantage).sum(0).mean(), weights, retain_graph=True)
             gradients[label].append(torch.cat([part.flatten() for part in parts]).double())

@@ -153,6 +153,18 @@ def test_at_a_checkpoint_without_noise_pg_is_the_reference(capsys):
     assert rows["| PG"] == rows["| noise-free PG"] != rows["| QCA m=5"]
 
 
+def test_at_a_checkpoint_steps_are_weighted_as_the_run_weighted_them(capsys):
+    def table(**settings):
+        settings |= {"env": "my_tasks:Recall-v0", "hidden_size": 8, "total_timesteps": 10, "learning_rate": 0}
+        folder = pg.train(pg.Args(device="cpu", **settings))
+        capsys.readouterr()
+        estimators.main(estimators.Estimators(folder, fit=1, batches=20))
+        return capsys.readouterr().out
+
+    assert table(gamma=1) == table(gamma=1, discount_gradient=False)
+    assert table(gamma=0.9) != table(gamma=0.9, discount_gradient=False)
+
+
 def test_flops_are_three_times_the_forward_pass_counted_by_hand():
     forward = 9 * 27 * 16 + 144 * 32 + 32 * 128 + 257 * 512 + 128 * 256 + 256 * 256 + 256 * 5
     assert speed.flops_per_step("pg", 128) == pytest.approx(3 * 2 * forward, rel=0.02)

@@ -22,6 +22,7 @@ def assert_close(folder, other):
 @pytest.mark.parametrize(("env", "optimizer"), [("hvktd", "adam"), ("rktd", "rmsprop"), ("combinatorial", "adam")])
 def test_the_graph_equals_eager(script, env, optimizer):
     settings = {"env": env, "optimizer": optimizer, "total_timesteps": 14 * BATCH}
+    settings |= {"explore_coef": 0.1, "explore_steps": 14 * BATCH}  # a replay must see the cost fall
     assert_close(train(script, **settings), train(script, cuda_graph=False, **settings))
 
 
