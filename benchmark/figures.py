@@ -6,7 +6,7 @@ from folders import ROOT, envs
 from matplotlib.figure import Figure
 
 GOALS = {"lottery": 0.9, "cartpole": 450, "departures": 0.9}
-DRAWN = ("rktd", "rktd-full-budget", "lottery")
+DRAWN = ("hvktd", "rktd", "rktd-full-budget", "combinatorial", "lottery")
 
 
 def draw_tasks() -> None:
@@ -24,6 +24,8 @@ def draw_tasks() -> None:
 
 if __name__ == "__main__":
     draw_tasks()
+    three = tuple(ROOT / f"benchmark/results/{name}.jsonl" for name in envs.TASKS)
+    plot.main(plot.Plot(three, ROOT / "docs/three-tasks.png"))
     for path in sorted(ROOT.glob("benchmark/results/*.jsonl")):
         print(f"\n{path.name}")
         folder = ROOT / ("docs" if path.stem in DRAWN else "runs/figures")

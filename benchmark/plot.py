@@ -9,6 +9,7 @@ import json
 import math
 import re
 import sys
+import textwrap
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -127,7 +128,7 @@ def draw(axes: Any, methods: dict[str, list[Run]], column: str) -> None:
         colour = "grey" if "without noise" in name else f"C{(*SCRIPTS, script).index(script)}"
         style = ["-", "--", ":", "-."][drawn[colour] % 4]
         drawn[colour] += 1
-        axes.plot(x, median, style, color=colour, label=f"{name}, n={len(runs)}")
+        axes.plot(x, median, style, color=colour, label=textwrap.fill(f"{name}, n={len(runs)}", 45))
         axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
     axes.set(xlabel="environment steps", ylabel=column)
     axes.ticklabel_format(axis="x", scilimits=(0, 0))
