@@ -2,7 +2,7 @@
 
     python benchmark/luck.py runs/…
 
-Prints the score with its 95% interval, and writes episode.gif and luck.png.
+Prints the score and what the advantage keeps of noise and of signal, and writes episode.gif and luck.png.
 """
 
 import sys
@@ -48,6 +48,15 @@ def critic_view(module: ModuleType, agent: Any, episodes: Any, args: Any) -> tup
     if level is None:  # drl.py never asks for τ̂: this is Eq. 6 on its critic
         level = qca.luck_level(own, qca.discounted_returns(episodes.rewards, args.gamma))
     return own, uneven[0] if uneven else qca.quantile_levels(own).expand_as(own), level
+
+
+def shares_kept(advantage: Tensor, episodes: Any, noise: Tensor, gamma: float) -> tuple[np.ndarray, np.ndarray]:
+    """The first step's advantage regressed on the two parts of Z − V, noise and signal: slopes and standard errors."""
+    returns, luck = (qca.discounted_returns(x, gamma)[0] for x in (episodes.rewards, noise))
+    parts = torch.stack([luck, returns - luck - episodes.values[0], torch.ones_like(luck)], 1).double().numpy()
+    weights, target = np.linalg.pinv(parts), advantage[0].double().numpy()
+    slopes = weights @ target
+    return slopes[:2], np.linalg.norm(weights * (target - parts @ slopes), axis=1)[:2]  # White's: the tails differ
 
 
 def draw(own: Tensor, levels: Tensor, level: Tensor, episodes: Any, noise: Tensor, args: Any) -> Figure:
@@ -116,6 +125,10 @@ def main(options: Luck) -> None:
     scores = tasks.score.double().numpy()
     margin = stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores)
     print(f"score {scores.mean():.3f} ± {margin:.3f} (95% interval, {len(scores)} episodes)")
+    if noise.any() and np.ptp(scores) > 0:
+        slopes, errors = shares_kept(module.compute_loss(agent, episodes, args)[1], episodes, noise, args.gamma)
+        kept = [f"{slope:.2f} ± {1.96 * error:.2f}" for slope, error in zip(slopes, errors, strict=True)]
+        print("the first step's advantage keeps {} of the noise and {} of the signal".format(*kept))
     out = options.out or options.run_dir
     out.mkdir(parents=True, exist_ok=True)
     print(animate(module, agent, args, out / "episode.gif"))

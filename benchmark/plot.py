@@ -36,7 +36,17 @@ class Plot:
     out: Path = Path("curves.png")  # the figure
     column: str = "score"  # what to draw, of the columns of metrics.csv
     goal: float | None = None  # the score that counts as solved; None is 0.8, 0.9 and 8.5 on the paper's three tasks
+    steps: float | None = None  # compare the runs' first this many steps, however far each went on; None is all
     save: Path | None = None  # also write the curves, their settings and their commits to this .jsonl file
+
+
+def cut(run: Run, steps: float | None) -> Run:
+    """The run as if it had been given only `steps`: up to its first row at or past that step."""
+    if steps is None:
+        return run
+    end = np.searchsorted(run["curves"].get("global_step", []), steps) + 1
+    curves = {name: values[:end] for name, values in run["curves"].items()}
+    return run | {"args": run["args"] | {"total_timesteps": math.ceil(steps)}, "curves": curves}
 
 
 def compact(run: Run) -> Run:
@@ -50,14 +60,14 @@ def compact(run: Run) -> Run:
     return run | {"curves": curves, "commits": sorted(set(commits))}
 
 
-def load(paths: tuple[Path, ...]) -> list[Run]:
+def load(paths: tuple[Path, ...], steps: float | None) -> list[Run]:
     """Every finished run under `paths`; the unfinished are named."""
     runs = []
     for path in paths:
         if path.is_file() and path.suffix == ".jsonl":
-            found = [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
+            found = [cut(json.loads(line), steps) for line in path.read_text().splitlines() if line.strip()]
         else:
-            found = [compact(read_run(file.parent)) for file in sorted(path.rglob("args.json"))]
+            found = [compact(cut(read_run(file.parent), steps)) for file in sorted(path.rglob("args.json"))]
         if not found:
             sys.exit(f"error: no runs in {path}")
         for run in found:
@@ -136,7 +146,9 @@ def draw(axes: Any, methods: dict[str, list[Run]], column: str) -> None:
 
 
 def main(plot: Plot) -> None:
-    runs = load(plot.paths)
+    if plot.steps is not None and not 1 <= plot.steps < math.inf:
+        sys.exit(f"error: --steps must be finite and at least 1, not {plot.steps}")
+    runs = load(plot.paths, plot.steps)
     if not any(plot.column in run["curves"] for run in runs):
         sys.exit(f"error: no run has a column {plot.column!r}; the first has {', '.join(runs[0]['curves'])}")
     panels = group(runs)

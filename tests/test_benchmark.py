@@ -107,6 +107,19 @@ def test_the_table_separates_settings_names_unfinished_runs_and_survives_saving(
     assert capsys.readouterr().out == table and Image.open("curves.png").width > 0
 
 
+def test_runs_of_any_length_are_compared_over_their_first_steps(capsys):
+    fake_run("long", [0.1] * 3 + [0.4] + [1] * 6, seed=1)
+    fake_run("still going", [0.1] * 3 + [0.6, 1], seed=2, total=2000)
+    fake_run("too short", [1] * 3, seed=3, total=300)
+    plot.main(plot.Plot((Path("runs"),), steps=400, save=Path("saved.jsonl")))
+    table, notes = capsys.readouterr()
+    assert "| QCA | 2 | 4e+02 | 0.5 [0.4, 0.6] | never |" in table and "too short (300 of 400 steps)" in notes
+    plot.main(plot.Plot((Path("saved.jsonl"),), steps=300))
+    assert "| QCA | 2 | 3e+02 | 0.1 [0.1, 0.1] |" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="--steps must be"):
+        plot.main(plot.Plot((Path("runs"),), steps=0))
+
+
 def test_our_variant_has_a_name_of_its_own_even_when_the_papers_is_not_drawn_beside_it():
     def labels(*kinds):
         runs = [{"script": "hqca", "format": form, "args": vars(hqca.Args(hindsight=kind))} for form, kind in kinds]
@@ -185,6 +198,19 @@ def test_luck_shows_the_level_that_the_loss_used_and_the_tasks_true_noise(build)
     level = luck.critic_view(hqca, agent, e, args)[2]
     baseline = hqca.luck_baseline(agent.quantiles(e.states, e.values), e.log_probs.exp(), level)
     torch.testing.assert_close(hqca.compute_loss(agent, e, args)[1], hqca.discounted_returns(e.rewards, 1) - baseline)
+
+
+@torch.no_grad()
+def test_luck_finds_the_shares_of_noise_and_signal_in_an_advantage(build):
+    agent, tasks, args = build(pg, gamma=0.9, num_envs=200)
+    e, noise = luck.play(pg, agent, tasks)
+    plain, unlucky = pg.compute_loss(agent, e, args)[1], pg.discounted_returns(noise, 0.9)
+    assert luck.shares_kept(plain, e, noise, 0.9)[0] == pytest.approx([1, 1], abs=1e-3)
+    mixed = 0.1 * unlucky + 0.5 * (plain - unlucky) + 3
+    fits = [luck.shares_kept(mixed + 0.01 * torch.randn_like(mixed), e, noise, 0.9) for _ in range(300)]
+    slopes, errors = np.array(fits).swapaxes(0, 1)
+    assert slopes.mean(0) == pytest.approx([0.1, 0.5], abs=0.01)
+    assert errors.mean(0) == pytest.approx(slopes.std(0), rel=0.25)
 
 
 @pytest.mark.parametrize(("env", "says"), [("CartPole-v1", "animation: "), ("my_tasks:Toy-v0", "does not render")])
