@@ -50,9 +50,9 @@ class Args:
 
     num_envs: int | None = None  # episodes in a batch; None is 256 on the paper's tasks and 16 on Gymnasium tasks
     hidden_size: int = 128  # 128 is the paper's network; every width scales with it
-    layer_norm: bool = True  # normalise the encoder's output; the paper does not
-    optimizer: Literal["adam", "rmsprop"] = "adam"  # the paper's is rmsprop
-    learning_rate: float = 1e-3  # the paper's is 5e-4
+    layer_norm: bool = False  # normalise the encoder's output; not in the paper
+    optimizer: Literal["adam", "rmsprop"] = "rmsprop"  # the paper's is rmsprop
+    learning_rate: float = 5e-4  # the same for every network
     gamma: float = 0.9999  # discount factor
     discount_gradient: bool = True  # weight step t by γ^t, as Eq. 1 does; without it a small γ still trains late steps
     pg_coef: float = 1.0  # policy cost

@@ -50,9 +50,9 @@ class Args:
 
     num_envs: int | None = None  # episodes in a batch; None is 256 on the paper's tasks and 16 on Gymnasium tasks
     hidden_size: int = 128  # 128 is the paper's network; every width scales with it
-    layer_norm: bool = True  # normalise the encoder's output; the paper does not
-    optimizer: Literal["adam", "rmsprop"] = "adam"  # the paper's is rmsprop
-    learning_rate: float = 1e-3  # the paper's is 5e-4
+    layer_norm: bool = False  # normalise the encoder's output; not in the paper
+    optimizer: Literal["adam", "rmsprop"] = "rmsprop"  # the paper's is rmsprop
+    learning_rate: float = 5e-4  # the same for every network
     gamma: float = 0.9999  # discount factor
     discount_gradient: bool = True  # weight step t by γ^t, as Eq. 1 does; without it a small γ still trains late steps
     pg_coef: float = 1.0  # policy cost
@@ -63,7 +63,7 @@ class Args:
     num_quantiles: int = 5  # m
     kappa: float = 1.0  # Huber loss parameter; 0 is the plain quantile loss of Eq. 5
     quantile_coef: float = 0.1  # quantile regression cost
-    action_scale: float = 0.2  # shrinks the critic's outputs for each action towards their mean; the paper's is 1
+    action_scale: float = 1.0  # below 1, draws the critic's outputs towards their mean over actions; not in the paper
     fraction_rate: float = 0.1  # scales the proposal's logits, and so how fast the fractions move
     fraction_coef: float = 0.1  # cost of the fractions' 1-Wasserstein error
     fraction_ent_coef: float = 0.01  # entropy bonus on the gaps between fractions, within that cost

@@ -68,6 +68,7 @@ class Critic:
     def __init__(self, name: str, settings: dict[str, Any], like: Any, gamma: float) -> None:
         self.module = script(name)
         self.args = self.module.Args(hidden_size=like.states.shape[-1], gamma=gamma, **settings)
+        self.args.action_scale = 0.2  # a quantile critic learns with the Adam settings of docs/results.md
         self.agent = self.module.Agent(like.observations.shape[2:], like.log_probs.shape[-1], self.args)
         self.optimizer = torch.optim.Adam(self.agent.parameters(), fused=True)
 

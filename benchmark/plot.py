@@ -36,13 +36,13 @@ class Plot:
     out: Path = Path("curves.png")  # the figure
     column: str = "score"  # what to draw, of the columns of metrics.csv
     goal: float | None = None  # the score that counts as solved; None is 0.8, 0.9 and 8.5 on the paper's three tasks
-    steps: float | None = None  # compare the runs' first this many steps, however far each went on; None is all
+    steps: float | None = None  # cut longer runs, finished or not, at this step; None is no cut
     save: Path | None = None  # also write the curves, their settings and their commits to this .jsonl file
 
 
 def cut(run: Run, steps: float | None) -> Run:
-    """The run as if it had been given only `steps`: up to its first row at or past that step."""
-    if steps is None:
+    """The run as if it had been given at most `steps`: up to its first row at or past that step."""
+    if steps is None or steps >= run["args"]["total_timesteps"]:
         return run
     end = np.searchsorted(run["curves"].get("global_step", []), steps) + 1
     curves = {name: values[:end] for name, values in run["curves"].items()}

@@ -70,7 +70,8 @@ def matmul_rate(device: str) -> float:
 
 def our_iteration(case: Case) -> Callable[[], Any]:
     module = script(case.name)
-    args, tasks = module.Args(hidden_size=case.width), envs.make("rktd", case.num_envs, torch.device(case.device))
+    args = module.Args(hidden_size=case.width, layer_norm=True, optimizer="adam")  # as the peers have
+    tasks = envs.make("rktd", case.num_envs, torch.device(case.device))
     iteration, _ = module.make_iteration(module.Agent(tasks.obs_shape, 4, args).to(case.device), tasks, args)
     results = module.repeat(iteration, case.graph)
     return lambda: [value.item() for value in next(results).values()]  # as train() does

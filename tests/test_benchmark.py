@@ -50,7 +50,9 @@ def test_a_sweep_gives_other_settings_other_folders_and_keeps_names_inside_its_o
 
 def test_a_sweep_of_format_2_is_found_again_and_its_seeds_join_new_ones(capsys):
     shutil.copytree(ROOT / "tests/format-2", "out")
-    done = run_sweep("--scripts", "hqca", "cca --hindsight surprise", "--seeds", "1", "2", "--total-timesteps", "240")
+    upgrade = "--optimizer", "adam", "--learning-rate", "1e-3", "--layer-norm"  # the changelog's step for 0.4.0
+    scripts = "hqca --action-scale 0.2", "cca --hindsight surprise"
+    done = run_sweep("--scripts", *scripts, "--seeds", "1", "2", "--total-timesteps", "240", *upgrade)
     assert "4 runs, 2 finished already" in done.stdout
     plot.main(plot.Plot((Path("out"),)))
     table = capsys.readouterr().out
@@ -110,10 +112,12 @@ def test_the_table_separates_settings_names_unfinished_runs_and_survives_saving(
 def test_runs_of_any_length_are_compared_over_their_first_steps(capsys):
     fake_run("long", [0.1] * 3 + [0.4] + [1] * 6, seed=1)
     fake_run("still going", [0.1] * 3 + [0.6, 1], seed=2, total=2000)
-    fake_run("too short", [1] * 3, seed=3, total=300)
+    fake_run("too short", [1] * 3, seed=3)
+    fake_run("oracle", [1] * 2, total=200, noise_scale=0)
     plot.main(plot.Plot((Path("runs"),), steps=400, save=Path("saved.jsonl")))
     table, notes = capsys.readouterr()
     assert "| QCA | 2 | 4e+02 | 0.5 [0.4, 0.6] | never |" in table and "too short (300 of 400 steps)" in notes
+    assert "| QCA without noise | 1 | 2e+02 |" in table
     plot.main(plot.Plot((Path("saved.jsonl"),), steps=300))
     assert "| QCA | 2 | 3e+02 | 0.1 [0.1, 0.1] |" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="--steps must be"):

@@ -1,6 +1,7 @@
 """What a CUDA graph needs of an iteration, checked without a GPU."""
 
 import contextlib
+import sys
 from unittest import mock
 
 import pytest
@@ -21,7 +22,8 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        self.calls.append((func, tree_map(lambda x: x.shape if torch.is_tensor(x) else x, (args, kwargs))))
+        if func.namespace != "profiler":  # the optimiser's markers
+            self.calls.append((func, tree_map(lambda x: x.shape if torch.is_tensor(x) else x, (args, kwargs))))
         self.devices |= {x.device.type for x in tree_leaves((args, kwargs, result)) if torch.is_tensor(x)}
         return result
 
@@ -34,15 +36,15 @@ class Trace(TorchDispatchMode):
         ("combinatorial", {"hindsight": "full"}),
     ],
 )
-def test_rollout_loss_and_gradient_stay_on_the_device_and_repeat_exactly(script, build, env, settings, monkeypatch):
+def test_an_iteration_stays_on_the_device_and_repeats_exactly(script, build, env, settings, monkeypatch):
     """The meta device holds no data, so a read back to the host or a data-dependent shape raises."""
     monkeypatch.setattr(envs.Combinatorial, "horizon", 3)
     short = () if env == "combinatorial" else ("phases=1,1,1",)
     own = {name: value for name, value in settings.items() if hasattr(script.Args, name)}
     agent, tasks, args = build(script, torch.device("meta"), env=env, env_kwargs=short, **own)
-    with mock.patch("torch.optim.Adam") as adam:  # its fused kernel has no meta version
-        adam().zero_grad = agent.zero_grad
-        iteration, _ = script.make_iteration(agent, tasks, args)
+    iteration, optimizer = script.make_iteration(agent, tasks, args)
+    optimizer.param_groups[0] |= {"capturable": True, "foreach": True}  # RMSprop as it runs on CUDA
+    monkeypatch.setattr(sys.modules["torch.optim.rmsprop"], "_get_capturable_supported_devices", lambda: ["meta"])
     iteration()
     traces = [Trace(), Trace()]
     for trace in traces:

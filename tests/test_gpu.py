@@ -48,6 +48,7 @@ def test_a_run_moves_between_the_gpu_and_the_cpu():
 
 def test_the_graph_learns_key_to_door_without_noise(script):
     settings = {"env_kwargs": ("phases=10,1,5",), "num_envs": 256, "learning_rate": 3e-3, "total_timesteps": 2e6}
+    settings |= {"optimizer": "adam", "layer_norm": True}
     assert metrics(train(script, noise_scale=0, **settings))[-1]["score"] > 0.6
 
 

@@ -43,6 +43,24 @@ def gradients(script, agent, episodes, args):
     return dict(zip(names, torch.autograd.grad(loss, weights, retain_graph=True, materialize_grads=True), strict=True))
 
 
+def test_the_defaults_are_table_1_and_appendix_d(script):
+    paper = {"optimizer": "rmsprop", "learning_rate": 5e-4, "gamma": 0.9999, "pg_coef": 1, "ent_coef": 0.01}
+    paper |= {"hidden_size": 128, "layer_norm": False, "vf_coef": 0.1, "explore_coef": 0}
+    critic = {"num_quantiles": 5, "kappa": 1, "quantile_coef": 0.1, "action_scale": 1}
+    paper |= {
+        "pg": {},
+        "cca": {"vf_coef": 0.01, "residual_coef": 0.01, "classifier_coef": 0.005, "independence_coef": 100},
+        "hqca": critic | {"num_quantiles": 10, "hindsight_coef": 0.01, "hindsight": "full"},
+    }.get(script.__name__, critic)
+    assert {name: getattr(script.Args(), name) for name in paper} == paper
+
+
+def test_the_action_scale_shrinks_the_differences_between_actions_and_keeps_their_mean():
+    outputs = torch.tensor([[0.0, 10.0], [4.0, 20.0]])  # [A, m]
+    assert qca.shrink(outputs, 1).tolist() == outputs.tolist()
+    assert qca.shrink(outputs, 0.25).tolist() == [[1.5, 13.75], [2.5, 16.25]]
+
+
 def test_each_loss_moves_exactly_its_own_parameters(script, build):
     agent, tasks, args = build(script, **{"hindsight": "full"} if script is hqca else {})
     episodes = script.rollout(agent, tasks)

@@ -47,7 +47,7 @@ def assert_same_run(folder, expected):
 
 @pytest.mark.parametrize("env", ["hvktd", "rktd", "combinatorial"])
 def test_a_run_writes_its_settings_rows_and_last_line(script, env, capsys):
-    folder = train(script, env=env, seed=3, optimizer="rmsprop")
+    folder = train(script, env=env, seed=3, optimizer="adam", layer_norm=True)
     assert folder.parent == Path("runs") and folder.name.startswith(f"{env}__{script.__name__}__3__")
     about, last = json.loads((folder / "args.json").read_text()), metrics(folder)[-1]
     assert (about["format"], about["args"]["env"], about["versions"]["torch"]) == (3, env, torch.__version__)
