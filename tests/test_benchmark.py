@@ -165,6 +165,7 @@ def test_sampled_errors_do_not_take_noise_for_bias():
 
 def test_at_a_checkpoint_without_noise_pg_is_the_reference(capsys):
     settings = {"env": "my_tasks:Recall-v0", "hidden_size": 8, "total_timesteps": 10, "device": "cpu"}
+    settings |= {"layer_norm": True}  # or an untrained network's gradient is too faint for ten batches
     estimators.main(estimators.Estimators(pg.train(pg.Args(**settings)), fit=2, batches=10))
     rows = {line.split(" | ")[0]: line.split(" | ")[1:] for line in capsys.readouterr().out.splitlines()}
     assert rows["| PG"] == rows["| noise-free PG"] != rows["| QCA m=5"]
@@ -173,7 +174,7 @@ def test_at_a_checkpoint_without_noise_pg_is_the_reference(capsys):
 def test_at_a_checkpoint_steps_are_weighted_as_the_run_weighted_them(capsys):
     def table(**settings):
         settings |= {"env": "my_tasks:Recall-v0", "hidden_size": 8, "total_timesteps": 10, "learning_rate": 0}
-        folder = pg.train(pg.Args(device="cpu", **settings))
+        folder = pg.train(pg.Args(device="cpu", layer_norm=True, **settings))
         capsys.readouterr()
         estimators.main(estimators.Estimators(folder, fit=1, batches=20))
         return capsys.readouterr().out
