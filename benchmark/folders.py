@@ -1,8 +1,9 @@
-"""Where the benchmarks find the scripts, and how they read a run folder."""
+"""Where the benchmarks find the scripts, how they read a run folder, and where they may write."""
 
 import csv
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -25,6 +26,19 @@ def script(name: str) -> ModuleType:
     if not (name.isidentifier() and (ROOT / f"{name}.py").exists()) or name == "envs":
         sys.exit(f"error: no script {name!r} in {ROOT}; ours are {', '.join(SCRIPTS)}")
     return importlib.import_module(name)
+
+
+def writable(path: Path) -> Path:
+    """Make the folder for a file, and refuse now a path that would fail once the work is done."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            raise OSError("it is a folder")
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise OSError("permission denied")
+    except OSError as error:
+        sys.exit(f"error: cannot write {path}: {error}")
+    return path
 
 
 def read_rows(folder: Path) -> list[dict[str, float]]:

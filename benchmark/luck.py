@@ -16,7 +16,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 import tyro
-from folders import envs, load_agent, make_tasks, play, script
+from folders import envs, load_agent, make_tasks, play, script, writable
 from matplotlib.figure import Figure
 from PIL import Image
 from scipy import stats
@@ -119,6 +119,7 @@ def main(options: Luck) -> None:
     if not 2 <= options.episodes <= 100_000:
         sys.exit("error: --episodes must be between 2 and 100,000")
     module, args, agent = load_agent(options.run_dir)
+    film, picture = (writable((options.out or options.run_dir) / name) for name in ("episode.gif", "luck.png"))
     torch.manual_seed(options.seed)
     tasks = make_tasks(args, options.episodes)
     episodes, noise = play(module, agent, tasks)
@@ -129,12 +130,10 @@ def main(options: Luck) -> None:
         slopes, errors = shares_kept(module.compute_loss(agent, episodes, args)[1], episodes, noise, args.gamma)
         kept = [f"{slope:.2f} ± {1.96 * error:.2f}" for slope, error in zip(slopes, errors, strict=True)]
         print("the first step's advantage keeps {} of the noise and {} of the signal".format(*kept))
-    out = options.out or options.run_dir
-    out.mkdir(parents=True, exist_ok=True)
-    print(animate(module, agent, args, out / "episode.gif"))
+    print(animate(module, agent, args, film))
     if hasattr(agent, "quantiles"):
-        draw(*critic_view(module, agent, episodes, args), episodes, noise, args).savefig(out / "luck.png", dpi=100)
-        print(f"luck: {out / 'luck.png'}")
+        draw(*critic_view(module, agent, episodes, args), episodes, noise, args).savefig(picture, dpi=100)
+        print(f"luck: {picture}")
     else:
         print(f"no luck picture: {module.__name__}.py has no quantile critic")
 

@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 import tyro
-from folders import ADDED, MACHINE, SCRIPTS, read_run
+from folders import ADDED, MACHINE, SCRIPTS, read_run, writable
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from scipy import stats
 
@@ -151,6 +152,11 @@ def main(plot: Plot) -> None:
     runs = load(plot.paths, plot.steps)
     if not any(plot.column in run["curves"] for run in runs):
         sys.exit(f"error: no run has a column {plot.column!r}; the first has {', '.join(runs[0]['curves'])}")
+    formats = FigureCanvasBase.get_supported_filetypes()
+    if plot.out.suffix[1:].lower() not in formats:
+        sys.exit(f"error: --out must end in one of .{', .'.join(formats)}")
+    for path in filter(None, (plot.out, plot.save)):
+        writable(path)
     panels = group(runs)
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
@@ -165,11 +171,9 @@ def main(plot: Plot) -> None:
         for name, seeds in methods.items():
             goal = GOALS.get(env) if plot.goal is None else plot.goal
             print("|", " | ".join([title.replace("|", r"\|"), name, *summary(seeds, goal)]), "|")
-    plot.out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(plot.out, dpi=110)
     print(f"figure: {plot.out}", file=sys.stderr)
     if plot.save:
-        plot.save.parent.mkdir(parents=True, exist_ok=True)
         portable = (run | {"name": Path(run["name"]).name, "args": run["args"] | {"run_dir": None}} for run in runs)
         plot.save.write_text("".join(json.dumps(run, separators=(",", ":")) + "\n" for run in portable))
 

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 import torch
 import tyro
-from folders import ROOT, SCRIPTS, envs, script
+from folders import ROOT, SCRIPTS, envs, script, writable
 from torch.utils.flop_counter import FlopCounterMode
 
 PEERS = ("recurrent_ppo", "torch_ac_a2c")
@@ -122,6 +122,8 @@ def main(options: Speed) -> None:
         out = out or ROOT / "benchmark/results/speed-gpu.md"
     elif options.peers and not all(map(find_spec, ("sb3_contrib", "torch_ac"))):
         sys.exit('error: the peers are not installed: pip install ".[peers]", or give --no-peers')
+    if out:
+        writable(out)
     rate = matmul_rate(device)
     lines += [f"Matrix multiplies run at {rate / 1e9:.0f} GFLOP/s.", ""]
     lines += ["| program | width | batch | steps/s | MFLOP/step | of the limit | peak MiB |", "|---" * 7 + "|"]
@@ -134,7 +136,6 @@ def main(options: Speed) -> None:
         lines.append(f"| {case.name}{' (graph)' * case.graph} | {case.width} | {case.num_envs} | {figures} |")
         print(lines[-1], flush=True)
     if out:
-        out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text("\n".join(lines) + "\n")
 
 

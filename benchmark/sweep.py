@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-from folders import ADDED, MACHINE, ROOT, SCRIPTS, envs, read_rows, script
+from folders import ADDED, MACHINE, ROOT, SCRIPTS, envs, read_rows, script, writable
 
 
 @dataclass
@@ -151,7 +151,8 @@ def main(sweep: Sweep, flags: list[str]) -> None:
     due = [run for run in runs if not run.finished()]
     print(f"{len(runs)} runs, {len(runs) - len(due)} finished already, in {sweep.out}", flush=True)
     if due:
-        sweep.out.mkdir(parents=True, exist_ok=True)
+        for run in due:
+            writable(run.log)
         (run_on_slurm if sweep.slurm else run_locally)(due, sweep)
     failed = [run for run in due if not run.finished()]
     for run in failed:

@@ -23,6 +23,7 @@ import pg
 import qca
 
 SMALL = ["--hidden-size", "8", "--num-envs", "2", "--device", "cpu"]
+TRAINED = ROOT / "tests/format-2/rktd__hqca__dbc84674__1"
 
 
 def run_sweep(*flags):
@@ -223,3 +224,25 @@ def test_luck_works_on_a_gymnasium_task(env, says, capsys):
     folder = qca.train(qca.Args(env=env, hidden_size=8, total_timesteps=10, device="cpu"))
     luck.main(luck.Luck(folder, episodes=20))
     assert says in capsys.readouterr().out and (folder / "luck.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("start", "cause"),
+    [
+        (lambda: luck.main(luck.Luck(TRAINED, out=Path("file"))), "cannot write file.episode.gif"),
+        (lambda: speed.main(speed.Speed(peers=False, out=Path("file/table.md"))), "cannot write file.table.md"),
+        (lambda: speed.main(speed.Speed(peers=False, out=Path("runs"))), "runs: it is a folder"),
+        (lambda: sweep.main(sweep.Sweep(out=Path("file")), []), "cannot write .*file"),
+        (lambda: plot.main(plot.Plot((Path("runs"),), Path("file/a.png"))), "cannot write file.a.png"),
+        (lambda: plot.main(plot.Plot((Path("runs"),), save=Path("runs"))), "runs: it is a folder"),
+        (lambda: plot.main(plot.Plot((Path("runs"),), Path("curves.jsonl"))), "--out must end in one of .*png"),
+    ],
+)
+def test_an_unusable_output_path_is_refused_before_any_work(start, cause, monkeypatch):
+    for module, work in ((luck, "play"), (speed, "matmul_rate"), (sweep, "run_locally"), (plot, "draw")):
+        monkeypatch.setattr(module, work, lambda *_: pytest.fail("the work began"))
+    fake_run("a", [0] * 10)
+    Path("file").write_text("kept")
+    with pytest.raises(SystemExit, match=cause):
+        start()
+    assert Path("file").read_text() == "kept"
