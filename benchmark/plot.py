@@ -51,13 +51,19 @@ def cut(run: Run, steps: float | None) -> Run:
 
 
 def compact(run: Run) -> Run:
-    """The run with its rows averaged in at most POINTS stretches, and the commits that the sweep logged."""
+    """The run with its rows averaged in at most POINTS equal stretches, and the commits that the sweep logged."""
     log = Path(run["name"] + ".log")
     commits = re.findall(r"^commit (\S+)$", log.read_text(errors="replace"), re.M) if log.exists() else []
     curves = {}
-    for name, values in run["curves"].items():
-        parts = np.array_split(values, min(POINTS, len(values)))
-        curves[name] = [int(part[-1]) if name == "global_step" else float(f"{part.mean():.4g}") for part in parts]
+    if run["curves"]:
+        steps = np.array(run["curves"]["global_step"])
+        widths = np.diff(steps, prepend=0)  # rows are wider after a run was extended
+        stretch = (steps - widths / 2) * POINTS // steps[-1]
+        parts = [stretch == i for i in np.unique(stretch)]
+        for name, values in run["curves"].items():
+            means = (np.average(np.array(values)[part], weights=widths[part]) for part in parts)
+            curves[name] = [float(f"{mean:.4g}") for mean in means]
+        curves["global_step"] = [int(steps[part][-1]) for part in parts]
     return run | {"curves": curves, "commits": sorted(set(commits))}
 
 

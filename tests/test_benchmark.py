@@ -125,6 +125,16 @@ def test_runs_of_any_length_are_compared_over_their_first_steps(capsys):
         plot.main(plot.Plot((Path("runs"),), steps=0))
 
 
+def test_an_extended_run_is_averaged_over_equal_stretches_of_steps_not_of_rows():
+    def compact(steps):  # each row has the mean, over its own steps, of a score that equals the step
+        curves = {"global_step": steps, "score": (steps + np.r_[0, steps[:-1]]) / 2}
+        return plot.compact({"name": "run", "curves": curves})["curves"]
+
+    straight, extended = np.arange(4, 1001, 4), np.r_[1:249, 252:1001:4]
+    expected = {"global_step": list(range(20, 1001, 20)), "score": list(range(10, 1000, 20))}
+    assert compact(straight) == expected and compact(extended) == expected
+
+
 def test_our_variant_has_a_name_of_its_own_even_when_the_papers_is_not_drawn_beside_it():
     def labels(*kinds):
         runs = [{"script": "hqca", "format": form, "args": vars(hqca.Args(hindsight=kind))} for form, kind in kinds]
