@@ -30,11 +30,13 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from envs import Batch, TaskError, make
+from envs import TASKS, Batch, TaskError, make
 
 
 @dataclass
 class Args:
+    """--env combinatorial has its own defaults for γ, γ^t and exploration: see `Combinatorial.flags` in envs.py."""
+
     env: str = "rktd"  # hvktd, rktd, combinatorial, or a Gymnasium id such as CartPole-v1 or my_module:MyTask-v0
     env_kwargs: tuple[str, ...] = ()  # keyword arguments for the task, each as name=value
     noise_scale: float = 1.0  # multiplies the reward noise of the paper's tasks; 0 leaves each reward's mean
@@ -392,4 +394,6 @@ def train(args: Args) -> Path:
 
 
 if __name__ == "__main__":
-    train(tyro.cli(Args))
+    asked = tyro.cli(Args)
+    task_flags = () if asked.resume else TASKS.get(asked.env, Batch).flags
+    train(tyro.cli(Args, args=[*task_flags, *sys.argv[1:]]))  # a later flag wins

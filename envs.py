@@ -37,6 +37,7 @@ class Batch(gym.vector.VectorEnv):
     """`num_envs` copies of a task, whose inputs and outputs are tensors on `device`."""
 
     budget: ClassVar[int] = 1_000_000  # the default length of a training run, in steps
+    flags: ClassVar[tuple[str, ...]] = ()  # the task's own defaults, which go before the flags of a command line
     on_device: ClassVar[bool]  # whether an episode is tensor operations alone, which a CUDA graph can hold
     reward_scale = 1.0  # multiplies every reward and its noise, and not the score
     finished: bool  # whether every copy's episode is over; known on the host without reading a tensor
@@ -238,6 +239,8 @@ class Combinatorial(Grid):
     """Section 6.3: pick the good one of two colours for 0.5 + r + U[0, 5], then be shown that draw as a colour."""
 
     budget = 100_000_000
+    # Not the paper's: at its γ and entropy cost a policy settles on one turn, whatever the colours.
+    flags = ("--gamma=0.9", "--no-discount-gradient", "--explore-coef=0.45", "--explore-steps=2e7")
     horizon = 130
     layout = """
         ############

@@ -85,13 +85,14 @@ def plan(sweep: Sweep, flags: list[str]) -> list[Run]:
     for seed, env, entry in product(sweep.seeds, sweep.envs, sweep.scripts):
         name, *own = shlex.split(entry) or [""]
         module = script(name)
-        argv = ["--env", env, "--seed", str(seed), *flags, *own]
+        task = envs.TASKS.get(env, envs.Batch)
+        argv = ["--env", env, "--seed", str(seed), *task.flags, *flags, *own]
         args = tyro.cli(module.Args, args=argv, prog=f"{module.__name__}.py")
         if (args.env, args.seed, args.run_dir, args.resume) != (env, seed, None, False):
             sys.exit(
                 "error: the sweep sets --env, --seed, --run-dir and --resume itself: use --envs, --seeds and --out"
             )
-        total = args.total_timesteps or envs.TASKS.get(env, envs.Batch).budget
+        total = args.total_timesteps or task.budget
         unused = [key for key in ADDED if getattr(args, key, None) == ADDED[key]]  # so old folders keep their names
         left_out = (*MACHINE, *unused, "total_timesteps", "seed")
         settings = {key: value for key, value in asdict(args).items() if key not in left_out}

@@ -49,6 +49,13 @@ def test_a_sweep_gives_other_settings_other_folders_and_keeps_names_inside_its_o
     assert runs[0].total == 1.5e8
 
 
+def test_a_sweep_knows_the_combinatorial_defaults_and_can_find_the_folders_from_before_them():
+    grid = sweep.Sweep(("hqca",), ("combinatorial",), (3,))
+    upgrade = "--gamma 0.9999 --discount-gradient --explore-coef 0 --explore-steps 1e7"  # the changelog's, for 0.5.0
+    names = [sweep.plan(grid, flags.split())[0].folder.name for flags in (upgrade, "")]
+    assert names == ["combinatorial__hqca__537bafc5__3", "combinatorial__hqca__522a09d2__3"]  # as 0.4.1 named them
+
+
 def test_a_sweep_of_format_2_is_found_again_and_its_seeds_join_new_ones(capsys):
     shutil.copytree(ROOT / "tests/format-2", "out")
     upgrade = "--optimizer", "adam", "--learning-rate", "1e-3", "--layer-norm"  # the changelog's step for 0.4.0

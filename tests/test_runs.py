@@ -1,6 +1,7 @@
 """The run folder: what it holds, resuming, and refusals."""
 
 import json
+import runpy
 import shutil
 import signal
 import subprocess
@@ -57,6 +58,24 @@ def test_a_run_writes_its_settings_rows_and_last_line(script, env, capsys):
     assert {"charts/SPS", "losses/policy_loss"} < set(EventAccumulator(str(folder)).Reload().Tags()["scalars"])
     line = capsys.readouterr().out
     assert line.startswith(f"score {last['score']:.3f}") and line.endswith(f"{folder}\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--env rktd", (0.9999, True, 0, 1e7)),
+        ("--env combinatorial", (0.9, False, 0.45, 2e7)),
+        ("--gamma 0.9999 --discount-gradient --explore-coef 0 --env combinatorial", (0.9999, True, 0, 2e7)),
+    ],
+)
+def test_a_task_has_its_own_defaults_which_yield_to_flags_and_to_a_checkpoint(flags, expected, monkeypatch):
+    small = "--hidden-size 8 --num-envs 2 --device cpu --run-dir run --total-timesteps"
+    for line in (f"{flags} {small} 1", f"--env {flags.split()[-1]} {small} 500 --resume"):
+        monkeypatch.setattr(sys, "argv", ["pg.py", *line.split()])
+        runpy.run_path(pg.__file__, run_name="__main__")
+        args = checkpoint("run")["args"]
+        assert (args["gamma"], args["discount_gradient"], args["explore_coef"], args["explore_steps"]) == expected
+    assert checkpoint("run")["step"] >= 500
 
 
 def test_a_seed_gives_its_own_numbers_in_a_folder_of_its_own():

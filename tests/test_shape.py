@@ -26,7 +26,7 @@ def test_definitions_of_one_name_are_byte_identical():
         ("import csv", "    vf_coef"),
         ("class Agent", "self.value = "),
         ("def compute_loss", "# name: (cost, [T, B])"),
-        ("    advantage = (returns - baseline)", "train(tyro.cli(Args))"),
+        ("    advantage = (returns - baseline)", "# a later flag wins"),
     ],
 )
 def test_shared_stretches_are_byte_identical(start, end):
