@@ -1,30 +1,41 @@
-"""The three tasks of "Quantile Credit Assignment" (Section 6, Appendix D), and any Gymnasium task, as one batch.
+"""The three tasks of "Quantile Credit Assignment" (Section 6, Appendix D), and any other task, as one batch.
 
-    envs = make("rktd", num_envs=64, device=torch.device("cpu"))
-    obs, _ = envs.reset()
-    while not envs.finished:
-        obs, reward, terminated, truncated, info = envs.step(actions)
+    tasks = make("rktd", num_envs=64, device=torch.device("cpu"))
+    obs, _ = tasks.reset()
+    while not tasks.finished:
+        obs, reward, terminated, truncated, info = tasks.step(actions)
 
 Every copy plays one episode and nothing resets itself. Observations are float tensors ready for a network:
-[B, height, width, channels] in [-1, 1], or [B, features]. `info` holds the `score` so far and this step's true reward
-`noise`; they are for logs and plots, never for the agent.
+[B, height, width, channels] or [B, features]. `info` holds the `score` so far and this step's true reward `noise`;
+they are for logs and plots, never for the agent.
 
 Importing this file registers HVKTD-v0, RKTD-v0 and Combinatorial-v0, one-copy NumPy views of the same rules.
 """
 
 import ast
+import copy
+import importlib
+import math
 import os
+import random
 import sys
-from collections.abc import Sequence
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, product
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import torch
+import torch.nn.functional as F
+import tyro
 from gymnasium import spaces
-from gymnasium.vector.utils import batch_space
-from torch import Tensor
+from pydantic import AfterValidator
+from torch import Tensor, nn
 
 Step = tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Tensor]]
 
@@ -33,41 +44,62 @@ class TaskError(ValueError):
     """The task cannot be made or played; the message names the cause."""
 
 
-class Batch(gym.vector.VectorEnv):
-    """`num_envs` copies of a task, whose inputs and outputs are tensors on `device`."""
+class Batch:
+    """`num_envs` copies of a task, whose inputs and outputs are tensors on `device`.
 
-    budget: ClassVar[int] = 1_000_000  # the default length of a training run, in steps
-    flags: ClassVar[tuple[str, ...]] = ()  # the task's own defaults, which go before the flags of a command line
-    on_device: ClassVar[bool]  # whether an episode is tensor operations alone, which a CUDA graph can hold
-    reward_scale = 1.0  # multiplies every reward and its noise, and not the score
-    finished: bool  # whether every copy's episode is over; known on the host without reading a tensor
+    A task of your own sets `horizon` and writes `begin`, `advance` and `observe`: see docs/tasks.md.
+    """
 
-    def __init__(self, num_envs: int, device: torch.device, obs_space: spaces.Box, num_actions: int) -> None:
-        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.DISABLED}
-        self.num_envs, self.device = num_envs, device
-        self.obs_shape, self.num_actions = obs_space.shape, num_actions
-        self.single_observation_space, self.single_action_space = obs_space, spaces.Discrete(num_actions)
-        self.observation_space = batch_space(obs_space, num_envs)
-        self.action_space = batch_space(self.single_action_space, num_envs)
+    budget = 1_000_000  # the default --total-timesteps
+    batch_size = 16  # the default --num-envs
+    defaults: ClassVar[dict[str, Any]] = {}  # a paper's task's own defaults for other settings
+    on_device = True  # whether an episode is tensor operations alone, which a CUDA graph can hold
+    horizon: int  # every episode is over by this step
+    score: Tensor  # [B], what to report of the episode so far; if a task leaves it unset, its return
+
+    def __init__(self, num_envs: int, device: torch.device, obs_shape: Sequence[int], num_actions: int) -> None:
+        self.num_envs = num_envs
+        self.device = device
+        self.obs_shape = tuple(obs_shape)
+        self.num_actions = num_actions
+        self.noise = torch.zeros(num_envs, device=device)  # the part of the latest reward that is luck, if it is known
         # Until reset() is given a seed, the tasks draw from torch's default generator, as the agent does. A run then
         # has one random stream to seed and to save, and it is the one that CUDA graphs advance between replays.
         self.generator: torch.Generator | None = None
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Tensor, dict[str, Any]]:
+    def begin(self) -> None:
+        """Set up a new episode in every copy."""
+        raise NotImplementedError("begin")
+
+    def advance(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Play step `self.t`, which counts from 1. Return the rewards [B], and which episodes are over [B]."""
+        raise NotImplementedError("advance")
+
+    def observe(self) -> Tensor:
+        raise NotImplementedError("observe")
+
+    def picture(self) -> np.ndarray | None:
+        """The first copy as RGB bytes, for people; None if the task is not drawn."""
+        return None
+
+    def reset(self, *, seed: int | None = None) -> tuple[Tensor, dict[str, Any]]:
         if seed is not None:
             self.generator = torch.Generator(self.device).manual_seed(seed)
-        self.score = torch.zeros(self.num_envs, device=self.device)
-        self.t, self.finished = 0, False
+        self.t = 0
+        self.finished = False  # whether every episode is over; known on the host without reading a tensor
+        self.paid: list[Tensor] = []  # each step's rewards, in the task's own units
         self.begin()
         return self.observe(), {}
 
-    def step(self, actions: Tensor) -> Step:  # type: ignore[override]
+    def step(self, actions: Tensor) -> Step:
         if self.finished:
             raise gym.error.ResetNeeded("the episode is over: call reset()")
         self.t += 1
-        reward, noise, terminated = self.advance(actions)
+        reward, terminated = self.advance(actions)
+        self.paid.append(reward)
+        self.finished |= self.t == self.horizon
         truncated = torch.zeros_like(terminated)  # a time limit is the task's end: nothing is bootstrapped past it
-        return self.observe(), reward, terminated, truncated, {"score": self.score, "noise": noise}
+        return self.observe(), reward, terminated, truncated, {"score": self.score, "noise": self.noise}
 
     def tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self.device)
@@ -78,20 +110,40 @@ class Batch(gym.vector.VectorEnv):
     def normal(self) -> Tensor:
         return torch.randn(self.num_envs, generator=self.generator, device=self.device)
 
-    def begin(self) -> None:
-        """Set up a new episode in every copy."""
-        raise NotImplementedError
+    def prepare(self, agent: nn.Module) -> None:
+        """Refuse now what would fail once the agent trains."""
+        self.check_memory(agent, self.horizon)
 
-    def advance(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Play step `self.t`; return the reward, the part of it that is noise, and which episodes are over."""
-        raise NotImplementedError
+    def check_memory(self, agent: nn.Module, steps: int) -> int:
+        """Refuse episodes of `steps` if autograd cannot hold a batch of them on the CPU. Return how many steps fit."""
+        units = sum(weight.numel() for name, weight in agent.named_parameters() if "bias" in name)
+        floats = 2 * units + 4 * math.prod(self.obs_shape)  # for one step of one episode; measured, roughly
+        if len(self.obs_shape) == 3:  # the convolutions' patches and outputs
+            height, width, channels = self.obs_shape
+            floats += 9 * channels * (height - 2) * (width - 2) + units // 10 * (height - 4) * (width - 4)
+        step_bytes = 4 * floats * self.num_envs
+        free = psutil.virtual_memory().available if self.device.type == "cpu" else sys.maxsize
+        if steps * step_bytes > free:
+            raise TaskError(
+                f"{self.num_envs:,} episodes of {steps:,} steps need about {steps * step_bytes / 2**30:,.1f} GiB of "
+                f"memory, and {free / 2**30:.1f} are free: lower --num-envs or --hidden-size"
+            )
+        return free // step_bytes
 
-    def observe(self) -> Tensor:
-        raise NotImplementedError
+    def describe(self) -> str:
+        """What the agent sees."""
+        return "×".join(map(str, self.obs_shape)) + " pixels"
 
-    def picture(self) -> np.ndarray:
-        """The first copy as RGB bytes, for people."""
-        raise NotImplementedError
+    def results(self) -> dict[str, Tensor]:
+        """The batch's means, in the task's own units."""
+        return {"episodic_return": torch.stack(self.paid).sum(0).mean(), "score": self.score.mean()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint must keep for the agent's inputs to stay as they are."""
+        return {}
+
+    def close(self) -> None:
+        pass
 
 
 # ---------------------------------------------------------------------------------------------------- the paper's tasks
@@ -109,16 +161,17 @@ PALETTE = [
 class Grid(Batch):
     """Rooms side by side on one board, four moves (up, down, left, right), and a 5×5 view centred on the agent."""
 
-    on_device = True
+    batch_size = 256  # these tasks are far noisier than most
     layout: ClassVar[str]  # '#' is wall, two cells thick so that no view leaves its room; all else is floor
-    horizon: int
 
     def __init__(self, num_envs: int, device: torch.device, noise_scale: float) -> None:
-        super().__init__(num_envs, device, spaces.Box(-1, 1, (5, 5, 3)), num_actions=4)
+        super().__init__(num_envs, device, obs_shape=(5, 5, 3), num_actions=4)
         if not 0 <= noise_scale < float("inf"):
             raise TaskError(f"noise_scale must be finite and at least 0, not {noise_scale}")
         rows = self.layout.split()
-        self.noise_scale, self.marks, self.width = noise_scale, "".join(rows), len(rows[0])
+        self.noise_scale = noise_scale
+        self.marks = "".join(rows)
+        self.width = len(rows[0])
         self.empty = self.tensor([WALL if mark == "#" else FLOOR for mark in self.marks])
         self.moves = self.tensor([[-self.width], [self.width], [-1], [1]])
         self.view = self.tensor([row * self.width + column for row in range(-2, 3) for column in range(-2, 3)])
@@ -134,6 +187,7 @@ class Grid(Batch):
     def begin(self) -> None:
         self.board = self.empty.repeat(self.num_envs, 1)  # [B, cells]
         self.position = self.board.new_zeros(self.num_envs, 1)  # [B, 1], a cell
+        self.score = torch.zeros(self.num_envs, device=self.device)
 
     def ahead(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The cell that each action leads to, [B, 1], and the tile on it, [B]."""
@@ -145,8 +199,7 @@ class Grid(Batch):
         self.board.scatter_(1, self.position, FLOOR)  # what lay there is picked up
 
     def clock(self) -> Tensor:
-        self.finished = self.t == self.horizon
-        return torch.full((self.num_envs,), self.finished, device=self.device)
+        return torch.full((self.num_envs,), self.t == self.horizon, device=self.device)
 
     def observe(self) -> Tensor:
         tiles = self.board.gather(1, self.position + self.view)
@@ -179,8 +232,8 @@ class KeyToDoor(Grid):
         super().__init__(num_envs, device, noise_scale)
         if np.shape(phases) != (3,) or not all(isinstance(steps, int) and steps > 0 for steps in phases):
             raise TaskError(f"phases must be three positive whole numbers, such as 15,30,15, not {phases}")
-        self.key_end, self.distractor_end, self.horizon = phases[0], phases[0] + phases[1], sum(phases)
-        self.key_cells, self.apple_cells, self.start_cells = self.cells("k"), self.cells("a"), self.cells("1")
+        self.key_end, self.distractor_end, self.horizon = accumulate(phases)
+        self.key_cells, self.apple_cells, self.start_cells = map(self.cells, "ka1")
         self.empty[self.cells("d")] = DOOR
 
     def begin(self) -> None:
@@ -189,14 +242,14 @@ class KeyToDoor(Grid):
         self.position = self.choose(self.start_cells)
         self.has_key = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
 
-    def advance(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def advance(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         cell, tile = self.ahead(actions)
         blocked = tile == WALL
-        reward = noise = torch.zeros_like(self.score)
+        reward = self.noise = torch.zeros_like(self.score)
         if self.t <= self.key_end:  # all copies share the clock, so the phase is a Python branch
             self.has_key |= tile == KEY
         elif self.t <= self.distractor_end:
-            reward, noise = self.distract(tile)
+            reward, self.noise = self.distract(tile)
         else:
             at_door = tile == DOOR
             blocked |= at_door & ~self.has_key
@@ -205,7 +258,7 @@ class KeyToDoor(Grid):
         self.enter(cell, blocked)
         if self.t in (self.key_end, self.distractor_end):
             self.position.fill_(self.marks.index("2" if self.t == self.key_end else "3"))
-        return reward + noise, noise, self.clock()
+        return reward + self.noise, self.clock()
 
     def distract(self, tile: Tensor) -> tuple[Tensor, Tensor]:
         """The mean reward and its noise for a step onto `tile` in the second room."""
@@ -222,7 +275,8 @@ class HighVarianceKeyToDoor(KeyToDoor):
         self.board.scatter_(1, self.choose(self.apple_cells, 10), APPLE)
 
     def distract(self, tile: Tensor) -> tuple[Tensor, Tensor]:
-        eaten, spread = tile == APPLE, 8.1 * self.noise_scale
+        eaten = tile == APPLE
+        spread = 8.1 * self.noise_scale
         return 0.1 * eaten, torch.where(self.uniform() < 0.5, -spread, spread) * eaten
 
 
@@ -240,7 +294,7 @@ class Combinatorial(Grid):
 
     budget = 100_000_000
     # Not the paper's: at its γ and entropy cost a policy settles on one turn, whatever the colours.
-    flags = ("--gamma=0.9", "--no-discount-gradient", "--explore-coef=0.45", "--explore-steps=2e7")
+    defaults: ClassVar = {"gamma": 0.9, "discount_gradient": False, "explore_coef": 0.45, "explore_steps": 2e7}
     horizon = 130
     layout = """
         ############
@@ -274,7 +328,7 @@ class Combinatorial(Grid):
         self.board.scatter_(1, self.square_cells, torch.where(due, query, self.board.gather(1, self.square_cells)))
         self.position.masked_fill_(due, self.marks.index("1"))
 
-    def advance(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def advance(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         cell, tile = self.ahead(actions)
         self.enter(cell, tile == WALL)
         answered = tile >= ANSWER
@@ -286,11 +340,12 @@ class Combinatorial(Grid):
         answer.copy_(torch.where(picked, ANSWER + (draw * SHADES).long(), answer))
         self.position.masked_fill_(picked.unsqueeze(1), self.marks.index("2"))
         self.next_query(answered.unsqueeze(1))
-        noise = 5 * self.noise_scale * (draw - 0.5) * picked
-        return (0.5 + 2.5) * picked + good + noise, noise, self.clock()
+        self.noise = 5 * self.noise_scale * (draw - 0.5) * picked
+        return (0.5 + 2.5) * picked + good + self.noise, self.clock()
 
 
 TASKS: dict[str, type[Grid]] = {"hvktd": HighVarianceKeyToDoor, "rktd": RandomKeyToDoor, "combinatorial": Combinatorial}
+IDS = {"HVKTD-v0": "hvktd", "RKTD-v0": "rktd", "Combinatorial-v0": "combinatorial"}  # their names in Gymnasium
 
 
 class NumpyView(gym.Env):
@@ -301,7 +356,8 @@ class NumpyView(gym.Env):
     def __init__(self, task: str, render_mode: str | None = None, noise_scale: float = 1, **kwargs: Any) -> None:
         self.batch = TASKS[task](1, torch.device("cpu"), noise_scale, **kwargs)
         self.render_mode = render_mode
-        self.observation_space, self.action_space = spaces.Box(0, 255, (5, 5, 3), np.uint8), spaces.Discrete(4)
+        self.observation_space = spaces.Box(0, 255, (5, 5, 3), np.uint8)
+        self.action_space = spaces.Discrete(4)
 
     @staticmethod
     def rgb(obs: Tensor) -> np.ndarray:
@@ -319,136 +375,444 @@ class NumpyView(gym.Env):
         return self.batch.picture() if self.render_mode else None
 
 
-for env_id, task_name in {"HVKTD-v0": "hvktd", "RKTD-v0": "rktd", "Combinatorial-v0": "combinatorial"}.items():
+for env_id, task_name in IDS.items():
     gym.register(env_id, f"{__name__}:NumpyView", kwargs={"task": task_name})
 
 
 # --------------------------------------------------------------------------------------------------- any Gymnasium task
 
-MAX_STEPS = 2_000  # the longest episode of a task that declares no time limit
-MIN_SIDE, MAX_SIDE = 5, 21  # images are padded up to what two 3×3 convolutions need, and averaged down to what fits
+MAX_STEPS = 10_000  # an episode of a task that declares no time limit is cut here
+MAX_INPUTS, MAX_ACTIONS = 2**18, 2**16
 
 
-def numeric(env: gym.Env) -> gym.Env:
-    """The task with one array for an observation: an image as it is, anything else flattened (one-hot if discrete)."""
-    space = env.observation_space
-    if isinstance(space, spaces.Dict):  # MiniGrid's mission, for one, is a string
-        keys = [key for key, part in space.items() if is_numeric(part)]
-        if keys and len(keys) < len(space):
-            gym.logger.warn("the agent does not see %s: not numbers", ", ".join(sorted(set(space) - set(keys))))
-            env = gym.wrappers.FilterObservation(env, keys)
-    if not is_numeric(env.observation_space):
-        raise TaskError(f"observations must be numbers of a fixed shape, not {space}")
-    return env if is_image(space) else gym.wrappers.FlattenObservation(env)
+@contextmanager
+def blamed(env: str) -> Iterator[None]:
+    """Run a user's code, and turn whatever it raises into a TaskError that says where."""
+    try:
+        with torch.autocast("cpu", enabled=False):  # --bf16 is for the agent, not for a task's own arithmetic
+            yield
+    except TaskError:
+        raise
+    except (gym.error.UnregisteredEnv, ImportError) as error:
+        raise TaskError(f"unknown task {env!r} (use {', '.join(TASKS)} or a Gymnasium id): {error}") from error
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise TaskError(f"cannot play {env!r}: {error!r}, at {place.filename}:{place.lineno}") from error
+
+
+@contextmanager
+def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
+    """Lend a task torch's global generators, so that what it draws or seeds there leaves the run's stream alone."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def seed_globals(seed: int) -> None:
+    """For a task that draws from NumPy's or Python's global generator, and not from its own `np_random`."""
+    np.random.seed(seed)
+    random.seed(seed)
 
 
 def is_numeric(space: gym.Space) -> bool:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return all(map(is_numeric, space.values() if isinstance(space, spaces.Dict) else space))
+    if isinstance(space, spaces.Dict):
+        return all(map(is_numeric, space.values()))
+    if isinstance(space, spaces.Tuple | spaces.OneOf):
+        return all(map(is_numeric, space.spaces))
     return isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
 
 
-def is_image(space: gym.Space) -> bool:
-    """A bounded box with three axes, or with two if it holds bytes."""
-    if not (isinstance(space, spaces.Box) and space.is_bounded() and (space.low < space.high).all()):
-        return False
-    return len(space.shape) == 3 or (len(space.shape) == 2 and space.dtype == np.uint8)
-
-
-def network_input(raw: np.ndarray, space: spaces.Box) -> Tensor:
-    """A batch of the task's own observations, scaled and shaped for the scripts' encoder."""
-    if not is_image(space):
-        obs = torch.from_numpy(raw)
-        return obs.sign() * obs.abs().log1p()  # near the identity for small values; tames large ones, with no state
-    obs = torch.from_numpy(2 * (raw - space.low) / (space.high.astype(np.float32) - space.low) - 1).float()
-    if obs.ndim == 3:
-        obs = obs.unsqueeze(1)  # grey
-    elif obs.shape[3] in (1, 3) or obs.shape[3] <= obs.shape[1]:  # channels last; otherwise they are first already
-        obs = obs.movedim(3, 1)
-    height, width = (min(side, MAX_SIDE) for side in obs.shape[2:])
-    obs = torch.nn.functional.adaptive_avg_pool2d(obs, (height, width))
-    return torch.nn.functional.pad(obs, (0, max(MIN_SIDE - width, 0), 0, max(MIN_SIDE - height, 0))).movedim(1, 3)
+def visible_part(space: gym.Space) -> gym.Space:
+    """The observation space without a Dict's entries that are not numbers, such as MiniGrid's mission."""
+    if isinstance(space, spaces.Dict) and not is_numeric(space) and any(map(is_numeric, space.values())):
+        hidden = [key for key in space if not is_numeric(space[key])]
+        warnings.warn(f"the agent does not see {', '.join(hidden)}: not numbers", stacklevel=1)
+        space = spaces.Dict({key: space[key] for key in space if key not in hidden})
+    if not is_numeric(space):
+        raise TaskError(f"observations must be numbers of a fixed shape, not {space}")
+    return space
 
 
 def action_list(space: gym.Space) -> list[Any]:
     """Every action of a discrete space."""
+
+    def combinations(choices: list[Any]) -> Any:
+        if math.prod(map(len, choices)) > MAX_ACTIONS:
+            raise TaskError(f"there may be at most {MAX_ACTIONS:,} actions, and {space} has more")
+        return product(*choices)
+
     if isinstance(space, spaces.Discrete):
-        return [int(space.start) + i for i in range(space.n)]
+        return [action for (action,) in combinations([range(space.start, space.start + space.n)])]
+    if isinstance(space, spaces.Tuple):
+        return list(combinations([action_list(part) for part in space]))
+    if isinstance(space, spaces.Dict):
+        return [dict(zip(space, parts, strict=True)) for parts in action_list(spaces.Tuple(space.values()))]
     if isinstance(space, spaces.MultiBinary):
-        space = spaces.MultiDiscrete(np.full(space.shape, 2), dtype=np.int8)
-    if isinstance(space, spaces.MultiDiscrete) and space.nvec.prod(dtype=float) <= 1024:
-        return [space.start + np.array(i, space.dtype).reshape(space.shape) for i in np.ndindex(*space.nvec.flat)]
-    raise TaskError(f"actions must be discrete (not continuous), with at most 1024 combinations; these are {space}")
+        space = spaces.Box(0, 1, space.shape, np.int8)
+    if isinstance(space, spaces.MultiDiscrete):
+        space = spaces.Box(space.start, space.start + space.nvec - 1, dtype=space.dtype.type)
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.integer) and space.is_bounded():
+        ranges = [range(low, int(high) + 1) for low, high in zip(space.low.flat, space.high.flat, strict=True)]
+        return [np.array(parts, space.dtype).reshape(space.shape) for parts in combinations(ranges)]
+    raise TaskError(f"actions must be discrete (not continuous); these are {space}")
 
 
 class Hosted(Batch):
-    """Copies of a Gymnasium task, stepped on the host. A copy whose episode is over is left alone and pays 0.
+    """Copies of a Gymnasium task, stepped on the host. A copy whose episode is over is left alone.
 
-    N(0, reward_noise²) is added to each reward. The score is the task's own return, without that noise, unless the task
-    reports an `info["score"]`; it may also report the noise in its own reward, as `info["noise"]`.
+    The task may report a score other than its return as `info["score"]`, and its reward's noise as `info["noise"]`.
     """
 
     on_device = False
 
-    def __init__(self, env_id: str, num_envs: int, device: torch.device, reward_noise: float, **kwargs: Any) -> None:
-        self.copies = [numeric(gym.make(env_id, disable_env_checker=True, **kwargs)) for _ in range(num_envs)]
-        first: Any = self.copies[0]
-        self.actions, self.raw_space = action_list(first.action_space), first.observation_space
-        self.time_limit, self.reward_noise = first.spec.max_episode_steps, reward_noise
-        self.raw = np.zeros((num_envs, *self.raw_space.shape), np.float32)
-        shape = network_input(self.raw[:1], self.raw_space).shape[1:]
-        super().__init__(num_envs, device, spaces.Box(-np.inf, np.inf, tuple(shape)), len(self.actions))
+    def __init__(self, env_id: str, num_envs: int, device: torch.device, kwargs: dict[str, Any]) -> None:
+        self.new_copy = lambda: gym.make(env_id, disable_env_checker=True, **kwargs)
+        self.copies: list[Any] = [self.new_copy()]  # the rest are made once they are known to fit in memory
+        first = self.copies[0]
+        self.space: Any = visible_part(first.observation_space)
+        self.actions = action_list(first.action_space)
+        self.horizon = first.spec.max_episode_steps or MAX_STEPS
+        axes = len(self.space.shape) if isinstance(self.space, spaces.Box) else 0
+        self.flat = not (axes == 3 or (axes == 2 and self.space.dtype == np.uint8))
+        shape: Any = (spaces.flatdim(self.space),) if self.flat else self.space.shape
+        if self.flat and shape[0] > MAX_INPUTS:
+            raise TaskError(
+                f"an observation may be at most {MAX_INPUTS:,} numbers, and {self.space} makes {shape[0]:,}"
+            )
+        super().__init__(num_envs, device, shape, len(self.actions))
+        self.masks_actions = False
+        self.first_length, self.brightest = self.first_episode()
+
+    def as_array(self, obs: Any) -> np.ndarray:
+        """One observation as numbers: planes as they are, and anything else flattened, with discrete parts one-hot."""
+        array = np.asarray(spaces.flatten(self.space, obs) if self.flat else obs)
+        if array.shape != self.obs_shape:
+            raise TaskError(f"the task gave an observation of shape {np.shape(obs)}, which is not in {self.space}")
+        return array
+
+    def reset_copy(self, i: int, seed: int) -> np.ndarray:
+        result = self.copies[i].reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise TaskError("the task's reset() must return (observation, info), as Gymnasium's API has it")
+        self.masks_actions |= "action_mask" in result[1]
+        return self.as_array(result[0])
+
+    def step_copy(self, i: int, action: int) -> tuple[np.ndarray, float, bool, dict[str, Any]]:
+        try:
+            result = self.copies[i].step(copy.deepcopy(self.actions[action]))  # a task may edit what it is handed
+        except Exception as error:
+            if self.masks_actions:
+                raise TaskError(f"step() raised {error!r}; these agents ignore the task's action_mask") from error
+            raise
+        if len(result) != 5:
+            raise TaskError("the task's step() must return (observation, reward, terminated, truncated, info)")
+        obs, reward, terminated, truncated, info = result
+        if np.size(reward) != 1:
+            raise TaskError(f"a reward must be one number, not {reward!r}")
+        return self.as_array(obs), np.asarray(reward, float).item(), bool(terminated or truncated), info
+
+    def first_episode(self) -> tuple[int, float]:
+        """The length of one random episode, and the largest value in its observations."""
+        actions = np.random.default_rng(0)
+        brightest = self.reset_copy(0, seed=0).max()
+        length, over = 0, False
+        while not over and length < self.horizon:
+            obs, _, over, _ = self.step_copy(0, int(actions.integers(self.num_actions)))
+            brightest = max(brightest, obs.max())
+            length += 1
+        return length, brightest
+
+    def opening(self, seed: int, action: int, disturbed: bool) -> tuple[bytes, float, bool]:
+        """The first copy's first step, with its luck held fixed; if `disturbed`, the second copy plays in between."""
+        seed_globals(seed)
+        self.reset_copy(0, seed)
+        if disturbed:
+            seed_globals(100)
+            self.reset_copy(1, 100)
+            self.step_copy(1, action)
+        seed_globals(0)
+        torch.default_generator.manual_seed(0)
+        self.copies[0].np_random = np.random.default_rng(0)
+        self.copies[0].observation_space.seed(0)
+        obs, reward, over, _ = self.step_copy(0, action)
+        return obs.tobytes(), reward, over
+
+    def shares_simulator(self, action: int) -> bool:
+        """Whether playing another copy changes the first, and leaves nothing of that one's own start."""
+        disturbed = self.opening(0, action, True)
+        if any(self.opening(seed, action, True) != disturbed for seed in range(1, 8)):
+            return False
+        for seed in range(8):
+            alone = self.opening(seed, action, False)
+            if alone != disturbed:  # a task that ignores its seed differs by chance, and does not repeat the difference
+                pairs = ((self.opening(seed, action, False), self.opening(seed, action, True)) for _ in range(10))
+                return all(pair == (alone, disturbed) for pair in pairs)
+        return False
+
+    def add_copies(self) -> None:
+        with own_randomness(0, self.device):
+            self.copies += [self.new_copy() for _ in range(self.num_envs - 1)]
+            if any(map(self.shares_simulator, {0, self.num_actions - 1})):
+                raise TaskError("the task's copies share one simulator: give each its own, or use --num-envs 1")
 
     def begin(self) -> None:
+        if len(self.copies) < self.num_envs:
+            self.add_copies()
         # Each episode's seed comes from the run's one stream, so no copy replays another run's, and resuming is exact.
-        seeds = torch.randint(2**62, (self.num_envs,), generator=self.generator, device=self.device).tolist()
-        for i, env in enumerate(self.copies):
-            self.raw[i] = env.reset(seed=seeds[i])[0]
-        self.over, self.scores = np.zeros(self.num_envs, bool), np.zeros(self.num_envs, np.float32)
+        draws = torch.randint(2**31, (self.num_envs + 1,), generator=self.generator, device=self.device)
+        self.seed, *seeds = draws.tolist()
+        with own_randomness(self.seed, self.device):
+            seed_globals(self.seed)
+            first_views = [self.reset_copy(i, seed).copy() for i, seed in enumerate(seeds)]
+        self.views = np.array(first_views, np.float64 if self.flat else np.float32)
+        self.over = np.zeros(self.num_envs, bool)
+        self.scores = np.zeros(self.num_envs, np.float32)
+        self.score = self.tensor(self.scores)
 
-    def advance(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        playing, chosen = ~self.over, actions.tolist()
+    def advance(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        chosen = actions.tolist()
         rewards, noises = np.zeros((2, self.num_envs), np.float32)
-        for i in np.flatnonzero(playing):
-            self.raw[i], rewards[i], terminated, truncated, info = self.copies[i].step(self.actions[chosen[i]])
-            self.over[i] = terminated or truncated
-            told = {key: info[key] for key in ("score", "noise") if isinstance(info.get(key), Real)}
-            self.scores[i], noises[i] = told.get("score", self.scores[i] + rewards[i]), told.get("noise", 0)
-        self.finished = bool(self.over.all())
+        with own_randomness(self.seed + self.t, self.device):
+            for i in np.flatnonzero(~self.over).tolist():
+                self.views[i], rewards[i], self.over[i], info = self.step_copy(i, chosen[i])
+                told = {key: info[key] for key in ("score", "noise") if key in info and isinstance(info[key], Real)}
+                self.scores[i] = told.get("score", self.scores[i] + rewards[i])
+                noises[i] = told.get("noise", 0)
         if not np.isfinite(rewards).all():
             raise TaskError(f"the task gave a NaN or infinite reward on step {self.t}")
-        if self.t >= MAX_STEPS and not (self.finished or self.time_limit):
-            raise TaskError(f"an episode did not end in {MAX_STEPS} steps: give --env-kwargs max_episode_steps=N")
-        self.score, added = self.tensor(self.scores), self.reward_noise * self.normal() * self.tensor(playing)
-        reward, noise = (self.reward_scale * (self.tensor(own) + added) for own in (rewards, noises))
-        return reward, noise, self.tensor(self.over)
+        self.finished = bool(self.over.all())
+        if self.t == self.horizon and not self.finished:
+            warnings.warn(f"episodes are cut at {self.t:,} steps: see --env-kwargs max_episode_steps=N", stacklevel=1)
+        self.score = self.tensor(self.scores)
+        self.noise = self.tensor(noises)
+        return self.tensor(rewards), self.tensor(self.over)
 
     def observe(self) -> Tensor:
-        if not np.isfinite(self.raw).all():
+        if not np.isfinite(self.views).all():
             raise TaskError(f"the task gave a NaN or infinite observation on step {self.t}")
-        return network_input(self.raw, self.raw_space).to(self.device)
+        return torch.from_numpy(self.views).to(self.device)
 
-    def picture(self) -> np.ndarray:
-        return np.asarray(self.copies[0].render())
+    def picture(self) -> np.ndarray | None:
+        return np.asarray(self.copies[0].render()) if self.copies[0].render_mode == "rgb_array" else None
 
-    def close_extras(self, **kwargs: Any) -> None:
+    def close(self) -> None:
         for env in self.copies:
             env.close()
 
 
-def try_out(probe: Hosted) -> float:
-    """Play one random episode, so that a faulty task is refused before a run folder exists; return a reward scale.
+# ---------------------------------------------------------------------------- a user's task, in units that suit Table 1
 
-    The paper's costs suit returns of a few units. A task that pays or charges on every step, as CartPole does, has
-    returns in the hundreds, and the value loss drowns the policy's. The scale holds that steady part to 2.5.
+RETURN_SIZE = 2.0  # rewards are scaled until the returns have this root mean square
+MIN_SIDE, MAX_SIDE = 5, 21  # planes are padded up to what two 3×3 convolutions need; a picture is averaged down
+LONG_EPISODE = 2_000  # if this many steps fit in memory, an episode that outgrows it is cut; if not, the run stops
+
+
+class Moments:
+    """Running mean and variance. Gymnasium's are NumPy's; these leave out padding, and a CUDA graph can hold them."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.state = torch.zeros(3, size, dtype=torch.float64, device=device)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.state[1]
+
+    @property
+    def variance(self) -> Tensor:
+        return self.state[2]
+
+    def update(self, values: Tensor, counted: Tensor) -> None:
+        """Take in `values` [..., size] where `counted`, whose shape is that of their leading axes."""
+        count, mean, variance = self.state
+        values = values.reshape(counted.numel(), -1, len(mean))
+        counted = counted.reshape(-1, 1, 1)
+        total = count + counted.sum() * values.shape[1]
+        shift = (values - mean).where(counted, 0).sum((0, 1)) / total.clamp(min=1)
+        squares = (values - (mean + shift)).where(counted, 0).square().sum((0, 1))
+        variance = (count * (variance + shift.square()) + squares) / total.clamp(min=1)
+        self.state.copy_(torch.stack([total, mean + shift, variance]))
+
+
+def divided(values: Tensor, size: Tensor) -> Tensor:
+    """In units of `size`. Where that is 0 nothing has varied yet, and only a first change's sign means anything."""
+    return torch.where(size > 0, values / size, values.sign())
+
+
+class Normalized(Batch):
+    """A user's task, with observations and rewards scaled by running statistics, which move between batches.
+
+    It also adds N(0, reward_noise²) to each reward, and keeps an episode that is over from paying or starting again.
     """
-    probe.reset(seed=0)
-    rewards = []
-    while not probe.finished:
-        rewards.append(float(probe.step((probe.uniform() * probe.num_actions).long())[1]))
-    probe.close()
-    steady = max(min(rewards), -max(rewards), 0) if len(rewards) >= 5 else 0
-    return 2.5 / max(steady * (probe.time_limit or len(rewards)), 2.5)
+
+    def __init__(
+        self,
+        env: str,
+        task: Batch,
+        gamma: float,
+        reward_noise: float,
+        reward_scale: float | None,
+        saved: dict[str, Any],
+    ) -> None:
+        self.env = env
+        self.task = task
+        self.gamma = gamma
+        self.reward_noise = reward_noise
+        self.reward_scale = reward_scale
+        self.horizon = task.horizon
+        self.on_device = task.on_device
+        self.budget = task.budget
+        self.learning = saved.get("learning", True)  # whether the statistics move; turn off to evaluate
+        self.room = sys.maxsize  # the steps that fit in memory
+        layout: tuple[int | None, tuple[int, ...]] = saved.get("layout") or self.layout()
+        self.channel_axis, self.sides = layout
+        if self.channel_axis is None:
+            shape = [math.prod(task.obs_shape)]
+        else:
+            shape = [*(max(side, MIN_SIDE) for side in self.sides), (*task.obs_shape, 1)[self.channel_axis]]
+        if math.prod(shape) > MAX_INPUTS:
+            raise TaskError(f"an observation may be at most {MAX_INPUTS:,} numbers, or a picture in bytes")
+        super().__init__(task.num_envs, task.device, shape, task.num_actions)
+        self.moments = {name: Moments(1, self.device) for name in ("length", "reward", "last reward", "return")}
+        self.moments["observation"] = Moments(self.obs_shape[-1], self.device)
+        for name, state in saved.get("moments", {}).items():
+            self.moments[name].state = state.to(self.device, copy=True)
+
+    def layout(self) -> tuple[int | None, tuple[int, ...]]:
+        """The axis of the task's channels, and the height and width to show; (None, ()) for plain numbers."""
+        shape = self.task.obs_shape
+        if len(shape) == 2 and isinstance(self.task, Hosted):
+            shape += (1,)  # grey
+        if len(shape) != 3:
+            return None, ()
+        channels_first = shape[0] != shape[1] and (shape[1] == shape[2] or shape[0] < shape[2])
+        channels, *sides = shape if channels_first else (shape[2], *shape[:2])
+        # Only a picture is resized: large, bright bytes in a few channels. A board or a table keeps every value.
+        bright = isinstance(self.task, Hosted) and self.task.space.dtype == np.uint8 and self.task.brightest > 63
+        if bright and min(sides) > 32 and channels <= 4:
+            sides = [MAX_SIDE, MAX_SIDE]
+        return 0 if channels_first else 2, tuple(sides)
+
+    def describe(self) -> str:
+        if self.channel_axis is None:
+            return f"a vector of {self.obs_shape[0]}"
+        resized = math.prod(self.sides) * self.obs_shape[2] < math.prod(self.task.obs_shape)
+        how = f"averaged down from {'×'.join(map(str, self.task.obs_shape))}" if resized else "every value kept"
+        return f"{self.obs_shape[2]} planes of {self.sides[0]}×{self.sides[1]}, {how}"
+
+    def arranged(self, obs: Tensor) -> Tensor:
+        """A copy of the task's observations as [B, features] or [B, height, width, channels]."""
+        if self.channel_axis is None:
+            return obs.reshape(self.num_envs, -1).to(torch.float64, copy=True)
+        planes = (obs.unsqueeze(3) if obs.ndim == 3 else obs).movedim(1 + self.channel_axis, 1)
+        return F.adaptive_avg_pool2d(planes.float(), list(self.sides)).movedim(1, 3)  # type: ignore[arg-type]
+
+    def observe(self) -> Tensor:
+        with blamed(self.env):
+            obs = self.task.observe()
+        if obs.shape != (self.num_envs, *self.task.obs_shape):
+            raise TaskError(f"observe() must give {[self.num_envs, *self.task.obs_shape]}, not {list(obs.shape)}")
+        self.seen.append(self.arranged(obs))
+        moments = self.moments["observation"]
+        scaled = divided(self.seen[-1] - moments.mean, moments.variance.sqrt()).float()
+        # A rare value lies many deviations out, so both kinds are tamed.
+        if self.channel_axis is None:
+            return scaled.sign() * scaled.abs().log1p()
+        margins = (0, 0, 0, self.obs_shape[1] - self.sides[1], 0, self.obs_shape[0] - self.sides[0])
+        return F.pad(scaled.clamp(-10, 10), margins)
+
+    def begin(self) -> None:
+        self.task.generator = self.generator
+        self.task.t = 0
+        self.task.finished = False
+        with blamed(self.env):
+            self.task.begin()
+        self.score = torch.zeros(self.num_envs, device=self.device)
+        self.overs = [self.score.bool()]  # which episodes were over before each step
+        self.seen: list[Tensor] = []
+
+    def advance(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        if self.t > self.room:
+            raise TaskError(f"{self.num_envs:,} episodes outgrew the memory at step {self.t:,}: lower --num-envs")
+        self.task.t = self.t
+        with blamed(self.env):
+            reward, over = self.task.advance(actions.clone())
+            if reward.shape != actions.shape or over.shape != actions.shape:
+                raise TaskError(f"advance() must give two tensors of shape [{self.num_envs}]")
+        self.finished = self.task.finished
+        playing = ~self.overs[-1]
+        self.overs.append(self.overs[-1] | over.bool() | (self.t == self.horizon))
+        reward = reward.float().where(playing, 0)
+        self.score = getattr(self.task, "score", self.score + reward).float().where(playing, self.score)
+        added = self.reward_noise * self.normal() * playing if self.reward_noise else 0
+        self.noise = self.task.noise * playing + added
+        return reward + added, self.overs[-1]
+
+    def step(self, actions: Tensor) -> Step:
+        obs, reward, over, truncated, info = super().step(actions)
+        if self.reward_scale is None:
+            size = self.moments["return"].mean.sqrt() / RETURN_SIZE
+            reward = divided(self.centred(reward, over), size).float().where(~self.overs[-2], 0)
+            info["noise"] = divided(self.noise, size).float()
+        else:
+            reward = self.reward_scale * reward
+            info["noise"] = self.reward_scale * self.noise
+        if self.finished and self.learning:
+            self.learn()
+        return obs, reward, over, truncated, info
+
+    def centred(self, rewards: Tensor, last: Tensor) -> Tensor:
+        """Rewards less offsets that cannot change which policy is best.
+
+        The mean last reward is taken off every return, as a constant potential. The mean of the other rewards goes
+        only while all episodes have had one length: otherwise it is the task's wish for long or short ones.
+        """
+        potential = self.moments["last reward"].mean
+        one_length = self.moments["length"].variance == 0
+        offset = torch.where(one_length, self.moments["reward"].mean, (1 - self.gamma) * potential)
+        return rewards - torch.where(last, potential, offset)
+
+    def learn(self) -> None:
+        """Take the finished batch into the statistics."""
+        rewards = torch.stack(self.paid)
+        overs = torch.stack(self.overs)
+        playing, last = ~overs[:-1], overs[1:] & ~overs[:-1]
+        self.moments["observation"].update(torch.stack(self.seen), torch.cat([playing[:1], playing]))
+        had_one_length = self.moments["length"].variance == 0
+        self.moments["length"].update(playing.sum(0), playing[0])
+        self.moments["reward"].update(rewards, playing & ~last)
+        self.moments["last reward"].update(rewards, last)
+        # The first episode of another length changes the offsets, and earlier returns then say nothing of the size.
+        self.moments["return"].state *= had_one_length == (self.moments["length"].variance == 0)
+        returns = self.centred(rewards, last) * playing
+        for t in reversed(range(len(returns) - 1)):
+            returns[t].add_(returns[t + 1], alpha=self.gamma)
+        self.moments["return"].update(returns.square(), playing)
+
+    def prepare(self, agent: nn.Module) -> None:
+        """Check the memory, and play one random batch, which starts the statistics and finds a faulty task early."""
+        self.room = self.check_memory(agent, getattr(self.task, "first_length", self.horizon))
+        if self.room >= LONG_EPISODE:
+            self.horizon = self.task.horizon = min(self.horizon, self.room)
+        if self.learning and not self.moments["length"].state.any():
+            self.reset()
+            while not self.finished:
+                self.step((self.uniform() * self.num_actions).long())
+        for name, moments in self.moments.items():
+            if not moments.state.isfinite().all():
+                raise TaskError(f"the task gave a NaN or infinite {name}")
+
+    def state_dict(self) -> dict[str, Any]:
+        moments = {name: moments.state for name, moments in self.moments.items()}
+        return {"layout": (self.channel_axis, self.sides), "learning": self.learning, "moments": moments}
+
+    def picture(self) -> np.ndarray | None:
+        return self.task.picture()
+
+    def close(self) -> None:
+        self.task.close()
+
+
+# --------------------------------------------------------------------------------------------------- a task by its name
 
 
 def parse_kwargs(pairs: Sequence[str]) -> dict[str, Any]:
@@ -465,32 +829,80 @@ def parse_kwargs(pairs: Sequence[str]) -> dict[str, Any]:
     return kwargs
 
 
+def merge_kwargs(groups: Sequence[str | Sequence[str]]) -> tuple[str, ...]:
+    """One name=value for each name, the last given, from pairs and from the groups that repeated flags make."""
+    pairs = [pair for group in groups for pair in ([group] if isinstance(group, str) else group)]
+    return tuple(sorted({pair.partition("=")[0].strip(): pair for pair in pairs}.values()))
+
+
+# The type of --env-kwargs, which may be given more than once.
+Kwargs = Annotated[tuple[str | tuple[str, ...], ...], tyro.conf.UseAppendAction, AfterValidator(merge_kwargs)]
+
+
+def find_device(name: str | torch.device) -> torch.device:
+    """The device of that name; auto is CUDA when there is one. A CUDA device becomes torch's current one."""
+    gpus = ["cuda", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
+    names = [*gpus, "cpu"]
+    if isinstance(name, str) and name not in ("auto", *names):
+        raise TaskError(f"no device {name!r} here; there is {', '.join(names)}")
+    device = torch.device(names[0] if name == "auto" else name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+    return device
+
+
+def task_class(env: str) -> type[Batch]:
+    """The class behind a paper's task or my_module:MyBatch; for a Gymnasium id, Hosted."""
+    module, _, name = env.rpartition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # for my_module
+    with blamed(env), own_randomness(0, torch.device("cpu")):
+        found = getattr(importlib.import_module(module), name, None) if module else TASKS.get(IDS.get(env, env))
+    return found if isinstance(found, type) and issubclass(found, Batch) else Hosted
+
+
+def defaults(env: str) -> dict[str, Any]:
+    """The settings that a paper's task changes from the scripts' defaults."""
+    return TASKS.get(IDS.get(env, env), Batch).defaults
+
+
 def make(
     env: str,
     num_envs: int | None,
-    device: torch.device,
+    device: str | torch.device,
     noise_scale: float = 1,
     reward_noise: float = 0,
     reward_scale: float | None = None,
-    env_kwargs: Sequence[str] = (),
+    env_kwargs: Sequence[str | Sequence[str]] = (),
+    gamma: float = 1,
+    saved: dict[str, Any] | None = None,
 ) -> Batch:
-    """A paper's task by its name in TASKS, or a Gymnasium task by its id, with keyword arguments as name=value."""
-    kwargs = parse_kwargs(env_kwargs)
-    num_envs = num_envs or (256 if env in TASKS else 16)  # the paper's tasks are far noisier than most
-    if env in TASKS and (reward_noise or reward_scale not in (None, 1)):
-        raise TaskError(f"--reward-noise and --reward-scale are for Gymnasium tasks; {env} takes --noise-scale")
-    if env not in TASKS and noise_scale != 1:
+    """A paper's task by its name, a Gymnasium task by its id, or my_module:MyBatch; arguments are name=value.
+
+    `saved` is the `state_dict()` of the batch that an agent was trained on.
+    """
+    device = find_device(device)
+    kind: Any = task_class(env)
+    kwargs = parse_kwargs(merge_kwargs(env_kwargs))
+    num_envs = num_envs or kind.batch_size
+    papers = kind in TASKS.values()
+    if papers and (reward_noise or reward_scale not in (None, 1)):
+        raise TaskError(f"--reward-noise and --reward-scale are for your own tasks; {env} takes --noise-scale")
+    if not papers and noise_scale != 1:
         raise TaskError(f"--noise-scale is for {', '.join(TASKS)}; {env} takes --reward-noise")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # for my_module:MyTask-v0
-    try:
-        if env in TASKS:
-            return TASKS[env](num_envs, device, noise_scale, **kwargs)
-        suggested = try_out(Hosted(env, 1, torch.device("cpu"), 0, **kwargs))
-        batch = Hosted(env, num_envs, device, reward_noise, **kwargs)
-        batch.reward_scale = reward_scale or suggested
-        return batch
-    except (gym.error.UnregisteredEnv, ImportError) as error:
-        raise TaskError(f"unknown task {env!r} (use {', '.join(TASKS)} or a Gymnasium id): {error}") from error
-    except (gym.error.Error, TypeError, ValueError, KeyError) as error:
-        raise TaskError(f"cannot play {env!r}: {error}") from error
+    with blamed(env):
+        if papers:
+            return kind(num_envs, device, **{"noise_scale": noise_scale} | kwargs)
+        seed = torch.initial_seed() % 2**32
+        with own_randomness(seed, device):
+            seed_globals(seed)
+            task = Hosted(env, num_envs, device, kwargs) if kind is Hosted else kind(num_envs, device, **kwargs)
+        return Normalized(env, task, gamma, reward_noise, reward_scale, saved or {})
+
+
+def sources(env: str) -> list[str]:
+    """The files that define a task: this one, and my_module for my_module:MyTask."""
+    task_class(env)  # imports my_module
+    module = env.rpartition(":")[0]
+    file = getattr(sys.modules.get(module), "__file__", None)  # a notebook has none
+    return [__file__, file] if file else [__file__]

@@ -10,66 +10,80 @@ import json
 import math
 import os
 import re
-import shlex
+import shutil
 import sys
 import time
+import warnings
 import zipfile
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from datetime import datetime
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from statistics import fmean
+from typing import Annotated, Any, Literal, NamedTuple
 
-import filelock  # installed with torch
+import filelock
 import torch
 import torch.nn.functional as F
 import tyro
+from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from envs import TASKS, Batch, TaskError, make
+import envs
+
+Size = Annotated[float, Field(ge=0, le=1e9)]
+Steps = Annotated[float, Field(ge=1, le=1e15)]
+Positive = Annotated[float, Field(gt=0, le=1e9)]
 
 
-@dataclass
+@dataclass(init=False)
 class Args:
-    """--env combinatorial has its own defaults for γ, γ^t and exploration: see `Combinatorial.flags` in envs.py."""
+    """A task may change these defaults: `--env combinatorial --help` shows that task's."""
 
-    env: str = "rktd"  # hvktd, rktd, combinatorial, or a Gymnasium id such as CartPole-v1 or my_module:MyTask-v0
-    env_kwargs: tuple[str, ...] = ()  # keyword arguments for the task, each as name=value
-    noise_scale: float = 1.0  # multiplies the reward noise of the paper's tasks; 0 leaves each reward's mean
-    reward_noise: float = 0.0  # standard deviation of Gaussian noise added to a Gymnasium task's rewards
-    reward_scale: float | None = None  # multiplies a Gymnasium task's rewards; None tames returns in the hundreds
-    seed: int = 1  # seeds the weights, the actions and the task
-    total_timesteps: float | None = None  # such as 1e8; None is the paper's budget for the task (Gymnasium tasks: 1e6)
+    env: str = "rktd"  # hvktd, rktd, combinatorial, a Gymnasium id, or my_module:MyTask-v0
+    env_kwargs: envs.Kwargs = ()  # the task's arguments, each as name=value
+    noise_scale: Size = 1.0  # multiplies the reward noise of the paper's tasks; 0 leaves the means
+    reward_noise: Size = 0.0  # standard deviation of Gaussian noise added to your task's rewards
+    reward_scale: Positive | None = None  # multiplies your task's rewards; None normalises them
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 1  # seeds the weights, the actions and the task
+    total_timesteps: Steps | None = None  # None is the paper's budget, or 1e6 on your task
     device: str = "auto"  # cpu, cuda or cuda:N; auto is CUDA when there is one
-    num_threads: int = 1  # CPU threads for torch
-    cuda_graph: bool = True  # on CUDA, capture the iteration once and replay it; turn off to debug
-    run_dir: str | None = None  # None is runs/{env}__{script}__{seed}__{time}
+    num_threads: Annotated[int, Field(ge=1, le=1024)] = 1  # CPU threads for torch
+    bf16: bool = False  # on a CPU, multiply in bfloat16: about twice as fast if it has the instructions
+    cuda_graph: bool = True  # on CUDA, capture the update once and replay it; turn off to debug
+    exp_name: str = Path(__file__).stem  # names the run in its folder and in plots
+    run_dir: Path | None = None  # None is runs/{env}__{exp_name}__{seed}__{time}
     resume: bool = False  # go on from the checkpoint in --run-dir, with its settings
 
-    num_envs: int | None = None  # episodes in a batch; None is 256 on the paper's tasks and 16 on Gymnasium tasks
-    hidden_size: int = 128  # 128 is the paper's network; every width scales with it
+    num_envs: Annotated[int, Field(ge=1, le=2**18)] | None = None  # None is 256, or 16 on your task
+    hidden_size: Annotated[int, Field(ge=8, le=4096)] = 128  # the paper's; every width scales with it
     layer_norm: bool = False  # normalise the encoder's output; not in the paper
     optimizer: Literal["adam", "rmsprop"] = "rmsprop"  # the paper's is rmsprop
-    learning_rate: float = 5e-4  # the same for every network
-    gamma: float = 0.9999  # discount factor
-    discount_gradient: bool = True  # weight step t by γ^t, as Eq. 1 does; without it a small γ still trains late steps
-    pg_coef: float = 1.0  # policy cost
-    ent_coef: float = 0.01  # entropy cost
-    explore_coef: float = 0.0  # further entropy cost at the start of a run; not in the paper
-    explore_steps: float = 1e7  # it falls in a straight line to 0 at this step
-    vf_coef: float = 0.1  # forward baseline cost
-    num_quantiles: int = 5  # m
-    kappa: float = 1.0  # Huber loss parameter; 0 is the plain quantile loss of Eq. 5
-    quantile_coef: float = 0.1  # quantile regression cost
-    action_scale: float = 1.0  # below 1, draws the critic's outputs towards their mean over actions; not in the paper
-    fraction_rate: float = 0.1  # scales the proposal's logits, and so how fast the fractions move
-    fraction_coef: float = 0.1  # cost of the fractions' 1-Wasserstein error
-    fraction_ent_coef: float = 0.01  # entropy bonus on the gaps between fractions, within that cost
+    learning_rate: Size = 5e-4  # the same for every network
+    max_grad_norm: Positive | None = None  # clips the gradient; not in the paper
+    gamma: Annotated[float, Field(ge=0, le=1)] = 0.9999  # discount factor
+    discount_gradient: bool = True  # weight step t by γ^t, as Eq. 1 does
+    pg_coef: Size = 1.0  # policy cost
+    ent_coef: Size = 0.01  # entropy cost
+    explore_coef: Size = 0.0  # further entropy cost at the start of a run; not in the paper
+    explore_steps: Steps = 1e7  # it falls in a straight line to 0 at this step
+    vf_coef: Size = 0.1  # forward baseline cost
+    num_quantiles: Annotated[int, Field(ge=1, le=1024)] = 5  # m
+    kappa: Size = 1.0  # Huber loss parameter; 0 is the plain quantile loss of Eq. 5
+    quantile_coef: Size = 0.1  # quantile regression cost
+    action_scale: Size = 1.0  # below 1, shrinks the critic's differences between actions; not in the paper
+    fraction_rate: Size = 0.1  # scales the proposal's logits, and so how fast the fractions move
+    fraction_coef: Size = 0.1  # cost of the fractions' 1-Wasserstein error
+    fraction_ent_coef: Size = 0.01  # entropy bonus on the gaps between fractions, within that cost
     baseline: Literal["luck", "mean"] = "luck"  # QCA's baseline, or FQF's own mean as in drl.py
+
+    def __init__(self, **given: Any) -> None:
+        vars(self).update(vars(settle(given)))
 
 
 def discounted_returns(rewards: Tensor, gamma: float) -> Tensor:
@@ -80,29 +94,38 @@ def discounted_returns(rewards: Tensor, gamma: float) -> Tensor:
     return torch.stack(returns[::-1])
 
 
+def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
+    """The mean over the steps that were played."""
+    return (x * mask).sum() / mask.sum()
+
+
+def masked_variance(x: Tensor, mask: Tensor) -> Tensor:
+    return masked_mean((x - masked_mean(x, mask)).square(), mask) + 1e-12
+
+
 def uneven_quantile_loss(quantiles: Tensor, levels: Tensor, returns: Tensor, kappa: float) -> Tensor:
-    """Eq. 5 summed over the m quantiles, [...] from [..., m] and [...]; errors below κ are smoothed (Appendix C)."""
+    """Eq. 5 summed over m, [...] from [..., m] and [...]; errors below κ are smoothed (Appendix C)."""
     target = returns.unsqueeze(-1).expand_as(quantiles)
     weights = torch.where(target > quantiles, levels, 1 - levels)
     return (weights * F.smooth_l1_loss(quantiles, target, reduction="none", beta=kappa)).sum(-1)
 
 
 def share_below(knots: Tensor, x: Tensor) -> Tensor:
-    """How much of each gap between rising knots lies below x, in [0, 1]: [..., m − 1] from [..., m] and [...]."""
+    """How much of each gap between rising knots lies below x: [..., m − 1] from [..., m] and [...]."""
     share = (x.unsqueeze(-1) - knots[..., :-1]) / knots.diff(dim=-1)
-    # 0/0 is x on a run of tied knots, an atom. One uniform draw for the whole run keeps the luck level uniform.
+    # 0/0 is x on a run of tied knots, an atom. One draw for the whole run keeps the level uniform.
     return torch.where(share.isnan(), torch.rand_like(x).unsqueeze(-1), share.clamp(0, 1))
 
 
 def uneven_luck_level(quantiles: Tensor, levels: Tensor, returns: Tensor) -> Tensor:
-    """τ̂ in [τ_1, τ_m], Eq. 6: where the return falls among the quantiles [..., m] of the action taken."""
-    quantiles = quantiles.sort(-1).values  # an implicit function can cross; sorted, it is the same distribution's
+    """τ̂ in [τ_1, τ_m], Eq. 6: where the return falls among the taken action's quantiles [..., m]."""
+    quantiles = quantiles.sort(-1).values  # an implicit function can cross; sorting keeps its distribution
     return levels[..., 0] + (share_below(quantiles, returns) * levels.diff(dim=-1)).sum(-1)
 
 
 def uneven_luck_baseline(quantiles: Tensor, levels: Tensor, probs: Tensor, level: Tensor) -> Tensor:
     """Q(x, π, τ̂), Eq. 3: what the policy's average action would have earned with the same luck."""
-    averaged = (probs.unsqueeze(-1) * quantiles.sort(-1).values).sum(-2)  # [..., m]; the actions share the levels
+    averaged = (probs.unsqueeze(-1) * quantiles.sort(-1).values).sum(-2)  # the actions share the levels
     return averaged[..., 0] + (share_below(levels, level) * averaged.diff(dim=-1)).sum(-1)
 
 
@@ -112,26 +135,32 @@ def fraction_gradient(at_fractions: Tensor, at_midpoints: Tensor) -> Tensor:
 
 
 def shrink(outputs: Tensor, scale: float) -> Tensor:
-    """Outputs [..., A, m] drawn towards their mean over actions, so that what the actions share is learned first.
-
-    The policy follows any difference that the critic sees between actions, and an early one is mostly error.
-    """
+    """Outputs [..., A, m] drawn towards their mean over actions, since an early difference is mostly error."""
     return outputs.mean(-2, keepdim=True).lerp(outputs, scale)
 
 
+class Output(nn.Linear):
+    """A network's last layer, in fp32 even with --bf16: a signal of 0.05 can ride on returns of ±25."""
+
+    @torch.autocast("cpu", enabled=False)
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.float())
+
+
 def mlp(*sizes: int, gain: float | None = None) -> nn.Sequential:
-    """Linear layers with a ReLU after each; given a `gain`, the last is a plain output initialised at that scale."""
-    layers: list[nn.Module] = []
-    for i, (inputs, outputs) in enumerate(pairwise(sizes), 2):
-        linear, last = nn.Linear(inputs, outputs), gain if i == len(sizes) else None
-        nn.init.orthogonal_(linear.weight, math.sqrt(2) if last is None else last)
+    """Linear layers with a ReLU after each. Given a `gain`, the last is a plain output of that scale."""
+    layers = nn.Sequential()
+    for depth, (inputs, outputs) in enumerate(pairwise(sizes), 2):
+        is_output = gain is not None and depth == len(sizes)
+        linear = Output(inputs, outputs) if is_output else nn.Linear(inputs, outputs)
+        nn.init.orthogonal_(linear.weight, gain if is_output else math.sqrt(2))  # type: ignore[arg-type]
         nn.init.zeros_(linear.bias)
-        layers += [linear, nn.ReLU()] if last is None else [linear]
-    return nn.Sequential(*layers)
+        layers.extend([linear] if is_output else [linear, nn.ReLU()])
+    return layers
 
 
 class Patches(nn.Module):
-    """Every 3×3 patch of [B, h, w, C]. With a linear layer after it, a convolution that is quick on tiny images."""
+    """Every 3×3 patch of [B, h, w, C]. With a linear layer, a convolution that is quick on tiny images."""
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[1:3] == (3, 3):  # its own only patch; unfold's backward pass is slow
@@ -144,21 +173,24 @@ class Agent(nn.Module):
 
     def __init__(self, obs_shape: tuple[int, ...], num_actions: int, args: Args) -> None:
         super().__init__()
-        H, A = args.hidden_size, num_actions
-        cnn, features = [], obs_shape[0]
+        H = args.hidden_size
+        cnn = []
+        features = obs_shape[0]
         if len(obs_shape) == 3:
             height, width, channels = obs_shape
             cnn = [Patches(), mlp(9 * channels, H // 8), Patches(), mlp(9 * (H // 8), H // 4), nn.Flatten()]
             features = (height - 4) * (width - 4) * (H // 4)
-        self.encoder = nn.Sequential(*cnn, mlp(features, H), nn.LayerNorm(H) if args.layer_norm else nn.Identity())
+        norm = nn.LayerNorm(H) if args.layer_norm else nn.Identity()
+        self.encoder = nn.Sequential(*cnn, mlp(features, H), norm)
         self.lstm = nn.LSTMCell(H + 1, H)
         self.torso = mlp(H, 2 * H, 2 * H)
-        self.policy = mlp(2 * H, A, gain=0.01)
+        self.policy = mlp(2 * H, num_actions, gain=0.01)
         self.value = mlp(2 * H, 1, gain=1)
-        self.step = nn.Buffer(torch.zeros(()), persistent=False)  # steps trained on; a tensor, so a CUDA graph sees it
+        self.step = nn.Buffer(torch.zeros(()), persistent=False)  # a tensor, so that a CUDA graph sees it
         self.proposal = mlp(H, args.num_quantiles, gain=0)
-        self.state_embedding, self.level_embedding = mlp(H, H), mlp(32, H)
-        self.critic = mlp(H, H, H, A, gain=0)
+        self.state_embedding = mlp(H, H)
+        self.level_embedding = mlp(32, H)
+        self.critic = mlp(H, H, H, num_actions, gain=0)
         self.action_scale = args.action_scale
 
     def quantiles(self, states: Tensor, values: Tensor, levels: Tensor) -> Tensor:
@@ -170,7 +202,6 @@ class Agent(nn.Module):
 
 
 class Episodes(NamedTuple):
-    observations: Tensor  # [T + 1, B, ...]
     states: Tensor  # [T, B, H], X_t: the forward LSTM's output
     log_probs: Tensor  # [T, B, A], log π(· | X_t)
     values: Tensor  # [T, B], V(X_t)
@@ -179,258 +210,307 @@ class Episodes(NamedTuple):
     mask: Tensor  # [T, B], False after an episode's end
 
 
-def rollout(agent: Agent, envs: Batch) -> Episodes:
-    """One whole episode in each copy. Autograd stays on, so learning uses the very forward pass that acted."""
-    obs, _ = envs.reset()
-    reward = torch.zeros(envs.num_envs, device=envs.device)
-    over, memory, views, steps = reward.bool(), None, [obs], []
-    while not envs.finished:
+def rollout(agent: Agent, tasks: envs.Batch) -> Episodes:
+    """One whole episode in each copy. Autograd stays on, so learning reuses the pass that acted."""
+    obs, _ = tasks.reset()
+    reward = torch.zeros(tasks.num_envs, device=tasks.device)
+    over = reward.bool()
+    memory = None
+    steps = []
+    while not tasks.finished:
         memory = agent.lstm(torch.cat([agent.encoder(obs), reward.unsqueeze(1)], 1), memory)
         features = agent.torso(memory[0])
         logits = agent.policy(features)
-        action = (logits - torch.rand_like(logits).log().neg().log()).argmax(1)  # Gumbel-max: a sample from π
-        obs, reward, terminated, _, _ = envs.step(action)
-        steps.append((memory[0], logits, agent.value(features), action, reward, over))
-        views.append(obs)
-        over = terminated
-    states, logits, values, actions, rewards, padding = map(torch.stack, zip(*steps, strict=True))
-    log_probs, values = logits.log_softmax(-1), values.squeeze(-1)
-    return Episodes(torch.stack(views), states, log_probs, values, actions, rewards, ~padding)
+        action = (logits - torch.rand_like(logits).log().neg().log()).argmax(1)  # Gumbel-max: A ~ π
+        playing = ~over
+        obs, reward, over, _, _ = tasks.step(action)
+        steps.append((memory[0], logits, agent.value(features), action, reward, playing))
+    states, logits, values, actions, rewards, mask = map(torch.stack, zip(*steps, strict=True))
+    return Episodes(states, logits.log_softmax(-1), values.squeeze(-1), actions, rewards, mask)
 
 
-def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """The loss to minimise, the advantage [T, B] in its policy term, and figures for the logs."""
-    _, states, log_probs, values, actions, rewards, mask = episodes
-    probs, taken = log_probs.exp(), F.one_hot(actions, log_probs.shape[-1]).to(log_probs.dtype)  # [T, B, A]
+def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, dict, dict]:
+    """The loss to minimise, means for the logs, and each step's estimates for benchmark/luck.py."""
+    states, log_probs, values, actions, rewards, mask = episodes
+    probs = log_probs.exp()
+    taken = F.one_hot(actions, probs.shape[-1]).to(probs.dtype)  # [T, B, A]
     returns = discounted_returns(rewards, args.gamma)
-    losses: dict[str, tuple[float | Tensor, Tensor]] = {}  # name: (cost, [T, B])
-    losses["value_loss"] = args.vf_coef, (returns - values).square()
+    logs = {"value_loss": masked_mean((returns - values).square(), mask)}
 
-    # W₁ moves the proposal and nothing else. Scaled logits make it slow, or it outruns the function that it asks.
+    # W₁ moves the proposal and nothing else. Scaled logits slow it, or it outruns the function that it asks.
     log_gaps = (args.fraction_rate * agent.proposal(states.detach())).log_softmax(-1)  # [T, B, m]
     gaps = log_gaps.exp()
     fractions = gaps.cumsum(-1)  # the upper edge of each gap; the last is 1
-    # The critic is trained at the midpoints and at the inner fractions too, since W₁'s gradient reads it at both.
-    asked = torch.cat([fractions - gaps / 2, fractions[..., :-1]], -1).detach()  # Eq. 5 must not pick its own levels
+    # The critic is trained at the midpoints and at the inner fractions, since W₁'s gradient reads it at both.
+    asked = torch.cat([fractions - gaps / 2, fractions[..., :-1]], -1).detach()  # Eq. 5 must not pick its levels
+
     # V is fitted by squared error alone; the quantile loss fits the rest, Z − V.
     quantiles = agent.quantiles(states, values.detach(), asked)  # [T, B, A, 2m − 1]
-    own = (taken.unsqueeze(-1) * quantiles).sum(-2)  # of the action taken
-    losses["quantile_loss"] = args.quantile_coef, uneven_quantile_loss(own, asked, returns, args.kappa)
+    taken_quantiles = (taken.unsqueeze(-1) * quantiles).sum(-2)
+    logs["quantile_loss"] = masked_mean(uneven_quantile_loss(taken_quantiles, asked, returns, args.kappa), mask)
     m = args.num_quantiles
-    levels, quantiles, own, inner = asked[..., :m], quantiles[..., :m], own[..., :m], own[..., m:]
-    slope = fraction_gradient(inner, own).detach()  # W₁ is never computed: its gradient enters as a constant slope
+    levels = asked[..., :m]
+    quantiles = quantiles[..., :m]
+    taken_quantiles, at_fractions = taken_quantiles.split([m, m - 1], -1)
+    slope = fraction_gradient(at_fractions, taken_quantiles).detach()  # W₁ itself is never computed
     fraction_loss = (slope * fractions[..., :-1]).sum(-1) + args.fraction_ent_coef * (gaps * log_gaps).sum(-1)
-    losses["fraction_loss"] = args.fraction_coef, fraction_loss
-    level = uneven_luck_level(own.detach(), levels, returns)  # τ̂ is read off the critic and must not move it
+    logs["fraction_loss"] = masked_mean(fraction_loss, mask)
+    level = uneven_luck_level(taken_quantiles.detach(), levels, returns)  # τ̂ must not move the critic
     baseline = uneven_luck_baseline(quantiles, levels, probs, level)
     if args.baseline == "mean":
         baseline = (probs * (gaps.unsqueeze(-2) * quantiles).sum(-1)).sum(-1)
 
-    advantage = (returns - baseline).detach()  # a weight on ∇log π: the policy's loss must not move the baseline
+    advantage = (returns - baseline).detach()  # a weight on ∇log π, whose loss must not move the baseline
     t = torch.arange(len(rewards), device=rewards.device).unsqueeze(1)
     discount = args.gamma**t if args.discount_gradient else 1
-    losses["policy_loss"] = args.pg_coef, -discount * advantage * (taken * log_probs).sum(-1)
-    exploring = args.explore_coef * (1 - agent.step / args.explore_steps).clamp(min=0)
-    losses["entropy"] = -(args.ent_coef + exploring), -(probs * log_probs).sum(-1)
+    logs["policy_loss"] = masked_mean(-discount * advantage * (taken * log_probs).sum(-1), mask)
+    logs["entropy"] = masked_mean(-(probs * log_probs).sum(-1), mask)
+    logs["variance_ratio"] = masked_variance(advantage, mask) / masked_variance(returns - values, mask)
+    ent_coef = args.ent_coef + args.explore_coef * (1 - agent.step / args.explore_steps).clamp(min=0)
 
-    def mean(x: Tensor) -> Tensor:
-        return (x * mask).sum() / mask.sum()
-
-    means = {name: mean(term) for name, (_, term) in losses.items()}
-    loss = torch.stack([cost * means[name] for name, (cost, _) in losses.items()]).sum()
-    ours, plain = (mean((x - mean(x)).square()) + 1e-12 for x in (advantage, returns - values))
-    return loss, advantage, {"variance_ratio": ours / plain} | means
-
-
-# The algorithm ends here. The rest is the same in every script: the run folder, the CUDA graph and the loop.
-
-SCRIPT, FORMAT = Path(__file__).stem, 3
-ROWS, CHECKPOINT_SECONDS = 250, 10
-LIMITS = {"seed": (0, 2**32 - 1), "gamma": (0, 1), "total_timesteps": (1, 1e15), "reward_scale": (1e-9, 1e9)}
-LIMITS |= {"num_envs": (1, 2**18), "num_threads": (1, 1024), "num_quantiles": (1, 1024), "hidden_size": (8, 4096)}
-LIMITS |= {"explore_steps": (1, 1e15)}
+    loss = args.pg_coef * logs["policy_loss"] - ent_coef * logs["entropy"]
+    loss += args.vf_coef * logs["value_loss"]
+    loss += args.quantile_coef * logs["quantile_loss"]
+    loss += args.fraction_coef * logs["fraction_loss"]
+    return loss, logs, {"advantage": advantage, "quantiles": taken_quantiles, "level": level, "levels": levels}
 
 
-def settle(args: Args) -> tuple[Args, dict[str, Any]]:
-    """The checked settings of this run, and its checkpoint if it is resumed. Writes nothing."""
-    saved: dict[str, Any] = {}
-    if args.resume:
-        path = Path(args.run_dir or sys.exit("error: --resume needs --run-dir")) / "checkpoint.pt"
-        try:
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip():  # torch.load does not verify checksums
-                    raise ValueError("bad checksum")
-            saved = torch.load(path, "cpu", weights_only=True)
-            kind, stored = (saved["script"], saved["format"]), saved["args"]
-        except Exception as error:
-            sys.exit(f"error: {path} is missing or damaged ({type(error).__name__})")
-        if kind[0] != SCRIPT or kind[1] > FORMAT:
-            sys.exit(f"error: {path} is from {kind[0]}.py (format {kind[1]}), not {SCRIPT}.py (format {FORMAT})")
-        stored = asdict(Args()) | stored  # a setting that an earlier format lacks was at its default
-        given = {name: value for name, value in asdict(args).items() if value != getattr(Args, name)}
-        for name in given.keys() - {"total_timesteps", "device", "num_threads", "cuda_graph", "run_dir", "resume"}:
-            if given[name] != stored[name]:
-                sys.exit(f"error: --resume cannot change --{name.replace('_', '-')}, which was {stored[name]}")
-        args = Args(**stored | given)
-        if (args.total_timesteps or 0) < stored["total_timesteps"]:
-            sys.exit(f"error: --resume cannot lower --total-timesteps, which was {stored['total_timesteps']:g}")
-    for name, value in asdict(args).items():
-        low, high = LIMITS.get(name, (0, 1e9))
-        if isinstance(value, int | float) and not low <= value <= high:
-            sys.exit(f"error: --{name.replace('_', '-')} must be between {low} and {high:.10g}, not {value}")
-    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-    devices = ["cuda", *gpus, "cpu"] if torch.cuda.is_available() else ["cpu"]
-    if args.device not in ("auto", *devices):
-        sys.exit(f"error: no device {args.device!r} here; there is {', '.join(devices)}")
-    name = re.sub(r"[^\w-]", "_", args.env)[:80] + f"__{SCRIPT}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
-    device = devices[0] if args.device == "auto" else args.device
-    return replace(args, device=device, run_dir=args.run_dir or f"runs/{name}"), saved
+# The algorithm ends here. The rest is the same in every script: settings, run folder and loop.
+
+SCRIPT = Path(__file__).stem
+SETTINGS = TypeAdapter(Args)
+FORMAT = 4
+ROWS = 250
+TASK_SIZES = "num_envs", "total_timesteps"  # for these, None counts as left out
+
+
+class RunError(Exception):
+    """The run cannot start or go on; the message names the cause."""
+
+
+def read_checkpoint(run_dir: Path | str) -> dict[str, Any]:
+    path = Path(run_dir, "checkpoint.pt")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load does not verify checksums
+                raise zipfile.BadZipFile
+        saved = torch.load(path, "cpu", weights_only=True)
+        found = saved["script"], saved["format"]
+    except Exception as error:
+        raise RunError(f"{path} is missing or damaged ({type(error).__name__})") from error
+    if found != (SCRIPT, FORMAT):
+        advice = f": run python benchmark/migrate.py {str(run_dir)!r}" if found[1] < FORMAT else ""
+        raise RunError(f"{path} is from {found[0]}.py, in format {found[1]}{advice}")
+    return saved
+
+
+def settle(given: dict[str, Any]) -> Args:
+    """Checked settings. What is left out comes from a resumed run's checkpoint, or else from the task."""
+    if given.get("resume") and not given.get("run_dir"):
+        raise RunError("--resume needs --run-dir")
+    stored = read_checkpoint(given["run_dir"])["args"] if given.get("resume") else {}
+    given = {name: value for name, value in given.items() if value is not None or name not in TASK_SIZES}
+    inherited = stored or envs.defaults(given.get("env", Args.env))
+    try:
+        args = SETTINGS.validate_python(inherited | given, extra="forbid")
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise RunError(f"{flag(first['loc'][0])} {first['input']!r}: {first['msg']}") from None
+    asked = SETTINGS.dump_python(args, mode="json", exclude={"total_timesteps", "num_threads", "cuda_graph"})
+    for name in asked.keys() & stored.keys():
+        if asked[name] != stored[name]:
+            raise RunError(f"--resume cannot change {flag(name)}, which was {stored[name]}")
+    if (args.total_timesteps or 0) < stored.get("total_timesteps", 0):
+        raise RunError(f"--resume cannot lower --total-timesteps, which was {stored['total_timesteps']:g}")
+    return args
+
+
+def flag(name: Any) -> str:
+    return f"--{name}".replace("_", "-")
+
+
+def build(args: Args, saved: dict[str, Any]) -> tuple[Agent, envs.Batch]:
+    """The agent and its task: new, or as the checkpoint `saved` has them."""
+    torch.manual_seed(args.seed)  # the run's one random stream, for weights, actions and task
+    rewards = args.noise_scale, args.reward_noise, args.reward_scale
+    tasks = envs.make(args.env, args.num_envs, args.device, *rewards, args.env_kwargs, args.gamma, saved.get("task"))
+    agent = Agent(tasks.obs_shape, tasks.num_actions, args).to(tasks.device)
+    if saved:
+        agent.load_state_dict(saved["agent"])
+    tasks.prepare(agent)
+    return agent, tasks
+
+
+def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
+    cuda = agent.step.is_cuda
+    warnings.filterwarnings("ignore", ".*capturable=True")  # the first updates run before the capture
+    if args.optimizer == "adam":
+        return torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True, capturable=cuda)
+    return torch.optim.RMSprop(agent.parameters(), args.learning_rate, alpha=0.99, eps=1e-8, capturable=cuda)
+
+
+def update(agent: Agent, tasks: envs.Batch, optimizer: torch.optim.Optimizer, args: Args) -> dict[str, Tensor]:
+    """Learn from one batch. Nothing is read back to the host, so a CUDA graph can hold it all."""
+    with torch.autocast("cpu", enabled=args.bf16):
+        episodes = rollout(agent, tasks)
+        loss, logs, _ = compute_loss(agent, episodes, args)
+    optimizer.zero_grad()
+    loss.backward()
+    norm = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm or math.inf)
+    optimizer.step()
+    logs = tasks.results() | logs | {"loss": loss, "grad_norm": norm, "steps": episodes.mask.sum()}
+    return {name: value.detach() for name, value in logs.items()}
+
+
+def repeat(work: Callable[[], dict[str, Tensor]], capture: bool) -> Iterator[dict[str, Tensor]]:
+    """The results of `work`, for ever; with `capture`, from the fourth on by replaying one CUDA graph."""
+    while not capture:
+        yield work()
+    stream = torch.cuda.Stream()
+    for _ in range(3):  # ordinary updates, which also set up the optimiser's state and the CUDA libraries
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            logs = work()
+        stream.synchronize()
+        yield logs
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):  # records without running
+        logs = work()
+    while True:
+        graph.replay()
+        yield logs
 
 
 def claim(folder: Path, resume: bool) -> filelock.AcquireReturnProxy:
-    """Lock the run folder; the lock ends with the process, however that ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not resume and set(os.listdir(folder)) - {".lock", "checkpoint.tmp"}:
+        raise RunError(f"{folder} is not empty: add --resume, or choose another --run-dir")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not resume and set(os.listdir(folder)) - {".lock", "checkpoint.tmp"}:
-            sys.exit(f"error: {folder} is in use (not empty): add --resume, or choose another --run-dir")
         return filelock.FileLock(folder / ".lock").acquire(blocking=False)
     except filelock.Timeout:
-        sys.exit(f"error: {folder} is in use by a running process")
-    except OSError as error:
-        sys.exit(f"error: cannot use {folder} as a run folder: {error}")
+        raise RunError(f"{folder} is locked. If no run is using it, this disk has no flock: delete .lock") from None
 
 
-def repeat(iteration: Callable[[], dict[str, Tensor]], capture: bool) -> Iterator[dict[str, Tensor]]:
-    """The results of `iteration`, for ever; with `capture`, from the fourth on by replaying one CUDA graph."""
-    while not capture:
-        yield iteration()
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    for _ in range(3):  # ordinary training steps, which also set up the optimiser's state and the CUDA libraries
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            stats = iteration()
-        stream.synchronize()
-        yield stats
-    with torch.cuda.graph(graph, stream=stream):  # records without running
-        stats = iteration()
-    while True:
-        graph.replay()
-        yield stats
+def save(folder: Path, checkpoint: dict[str, Any]) -> None:
+    """Replace the checkpoint in one step, so that a kill leaves the one before."""
+    with open(folder / "checkpoint.tmp", "wb") as file:
+        torch.save(checkpoint, file)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(folder / "checkpoint.tmp", folder / "checkpoint.pt")
 
 
-def make_iteration(agent: Agent, envs: Batch, args: Args) -> tuple[Callable[[], dict[str, Tensor]], Any]:
-    """One step of training, as a function that reads nothing back to the host, and its optimiser."""
-    weights, rate, cuda = list(agent.parameters()), args.learning_rate, envs.device.type == "cuda"
-    optimizer: torch.optim.Optimizer
-    if args.optimizer == "adam":
-        optimizer = torch.optim.Adam(weights, rate, fused=True, capturable=cuda)
-    else:
-        optimizer = torch.optim.RMSprop(weights, rate, alpha=0.99, eps=1e-8, capturable=cuda)
+def start_logs(folder: Path, args: Args, step: int) -> SummaryWriter:
+    """Record the source and the settings, and empty both logs, which the checkpoint's rows then refill."""
+    source = folder / f"source/{step}"  # a copy at each start, since the script may be edited in between
+    source.mkdir(parents=True, exist_ok=True)
+    for file in (__file__, *envs.sources(args.env)):
+        shutil.copyfile(file, source / Path(file).name)
+    settings = SETTINGS.dump_python(args, mode="json")
+    versions = {name: version(name) for name in ("torch", "numpy", "gymnasium", "tyro")}
+    about = {"format": FORMAT, "script": SCRIPT, "args": settings, "versions": versions}
+    (folder / "args.json").write_text(json.dumps(about, indent=2))
+    for old_log in (*folder.glob("metrics.csv"), *folder.glob("events.out.tfevents.*")):
+        old_log.unlink()
+    board = SummaryWriter(str(folder.resolve()), flush_secs=10)
+    table = "".join(f"\n|{name}|`{value!r}`|" for name, value in settings.items())
+    board.add_text("hyperparameters", "|param|value|\n|-|-|" + table)
+    return board
 
-    def iteration() -> dict[str, Tensor]:
-        episodes = rollout(agent, envs)
-        loss, _, stats = compute_loss(agent, episodes, args)
-        optimizer.zero_grad()
-        loss.backward()
-        norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-        optimizer.step()
-        played = {"episodic_return": episodes.rewards.sum(0).mean() / envs.reward_scale, "score": envs.score.mean()}
-        stats = played | stats | {"loss": loss, "grad_norm": norm, "steps": episodes.mask.sum()}
-        return {name: value.detach() for name, value in stats.items()}
 
-    return iteration, optimizer
+def log(folder: Path, board: SummaryWriter, row: dict[str, float], columns: list[str]) -> None:
+    with open(folder / "metrics.csv", "a", newline="") as file:
+        table = csv.DictWriter(file, columns, extrasaction="ignore")
+        if file.tell() == 0:
+            table.writeheader()
+        table.writerow(row)
+    for name in row.keys() - {"global_step"}:
+        group = "losses" if name.endswith(("loss", "entropy")) else "charts"
+        board.add_scalar(f"{group}/{name}", row[name], row["global_step"])
 
 
 def train(args: Args) -> Path:
     """Train, or go on training, and return the run folder."""
-    args, saved = settle(args)
-    device, folder = torch.device(args.device), Path(str(args.run_dir))
-    torch.set_num_threads(args.num_threads)
-    torch.set_flush_denormal(True)  # the gradients of a confident policy underflow, and CPUs are slow on denormals
-    torch.manual_seed(args.seed)
-    generator = torch.default_generator  # the run's one random stream: actions and tasks both draw from it
-    if device.type == "cuda":
-        torch.cuda.set_device(device.index or 0)
-        torch.cuda.init()
-        generator = torch.cuda.default_generators[device.index or 0]
-    try:
-        rewards = args.noise_scale, args.reward_noise, args.reward_scale
-        envs = make(args.env, args.num_envs, device, *rewards, args.env_kwargs)
-    except TaskError as error:
-        sys.exit(f"error: {error}")
-    total = math.ceil(args.total_timesteps or envs.budget)
-    args = replace(args, total_timesteps=total, num_envs=envs.num_envs, reward_scale=envs.reward_scale)
-    agent = Agent(envs.obs_shape, envs.num_actions, args).to(device)
-    iteration, optimizer = make_iteration(agent, envs, args)
-    step, rows, sums, streams = saved.get("step", 0), saved.get("rows", []), saved.get("sums", {}), saved.get("rng", {})
-    if saved:
-        agent.load_state_dict(saved["agent"], strict=saved["format"] > 1)  # format 1 has no error_model
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
-        generator.set_state(streams.get(device.type, generator.get_state()))
-    about = {"format": FORMAT, "script": SCRIPT, "args": asdict(args)}
+    args = replace(args)  # checked again, in case it was edited
+    saved = read_checkpoint(str(args.run_dir)) if args.resume else {}
+    name = f"{args.env[:80]}__{args.exp_name[:80]}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+    folder = args.run_dir or Path("runs", re.sub(r"[^\w-]", "_", name))
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(torch.set_flush_denormal, sys.float_info.min / 2 == 0)
+        torch.set_num_threads(args.num_threads)
+        torch.set_flush_denormal(True)  # a confident policy's gradients underflow, which slows a CPU
+        agent, tasks = build(args, saved)
+        stack.callback(tasks.close)
+        total = math.ceil(args.total_timesteps or tasks.budget)
+        args = replace(args, total_timesteps=total, num_envs=tasks.num_envs, device=str(tasks.device), run_dir=folder)
+        optimizer = make_optimizer(agent, args)
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": saved.get("optimizer", {})})
+        rng: Any = torch.cuda if agent.step.is_cuda else torch
+        streams = saved.get("rng", {})
+        rng.set_rng_state(streams.get(tasks.device.type, rng.get_rng_state()))
+        rows = saved.get("rows", [])
+        step = saved.get("step", 0)
 
-    def save() -> float:
-        state = {"agent": agent.state_dict(), "optimizer": optimizer.state_dict()["state"], "step": step}
-        state |= {"rows": rows, "sums": sums, "rng": streams | {device.type: generator.get_state()}}
-        with open(folder / "checkpoint.tmp", "wb") as file:
-            torch.save(about | state, file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(folder / "checkpoint.tmp", folder / "checkpoint.pt")
-        return time.monotonic()
+        def checkpoint() -> dict[str, Any]:
+            return {
+                "format": FORMAT,
+                "script": SCRIPT,
+                "args": SETTINGS.dump_python(args, mode="json", exclude={"device", "run_dir", "resume"}),
+                "agent": agent.state_dict(),
+                "task": tasks.state_dict(),
+                "optimizer": optimizer.state_dict()["state"],
+                "rng": streams | {tasks.device.type: rng.get_rng_state()},
+                "step": step,
+                "rows": rows,
+            }
 
-    with claim(folder, args.resume):
-        last_save = save()
-        versions = {name: version(name) for name in ("torch", "numpy", "gymnasium", "tyro")}
-        (folder / "args.json").write_text(json.dumps(about | {"versions": versions}, indent=2) + "\n")
-        for events in folder.glob("events.out.tfevents.*"):
-            events.unlink()  # both logs are written afresh from the checkpoint's rows, so nothing is doubled
-        with (
-            open(folder / "metrics.csv", "w", buffering=1, newline="") as table,
-            SummaryWriter(str(folder.resolve()), flush_secs=10) as board,
-            tqdm(total=total, initial=min(step, total), unit="step", unit_scale=True, smoothing=0.05) as bar,
-        ):
-
-            def log(row: dict[str, float]) -> None:
-                csv.writer(table).writerows([row.values()] if table.tell() else [row.keys(), row.values()])
-                for name in row.keys() - {"global_step"}:
-                    group = "losses" if name.endswith(("loss", "entropy")) else "charts"
-                    board.add_scalar(f"{group}/{name}", row[name], row["global_step"])
-
-            for row in rows:
-                log(row)
-            results = repeat(iteration, args.cuda_graph and device.type == "cuda" and envs.on_device)
-            try:
-                while step < total:
-                    start = time.monotonic()
-                    agent.step.fill_(step)
-                    stats = {name: value.item() for name, value in next(results).items()}
-                    if not math.isfinite(stats["loss"] + stats["grad_norm"]):
-                        sys.exit(f"error: the loss is not finite at step {step}; {folder} has the last good checkpoint")
-                    before, step = step, step + stats["steps"]
-                    for name, value in (stats | {"batches": 1, "seconds": time.monotonic() - start}).items():
-                        sums[name] = sums.get(name, 0) + value
-                    bar.set_postfix(score=f"{sums['score'] / sums['batches']:.3f}", refresh=False)
-                    bar.update(min(step, total) - before)
-                    if step * ROWS // total > before * ROWS // total:
-                        batches, speed = sums.pop("batches"), round(sums.pop("steps") / sums.pop("seconds"))
-                        rows.append({"global_step": step, **{k: v / batches for k, v in sums.items()}, "SPS": speed})
-                        sums.clear()
-                    if step >= total or time.monotonic() - last_save > CHECKPOINT_SECONDS:
-                        last_save = save()  # before the row, so that a finished table means a finished checkpoint
-                    if not sums:
-                        log(rows[-1])
-            except TaskError as error:
-                sys.exit(f"error: {error}; {folder} has the last good checkpoint")
-            except KeyboardInterrupt:
-                bar.write(f"stopped: to go on, run with --resume --run-dir {shlex.quote(str(folder))}", sys.stderr)
-                sys.exit(130)
-    envs.close()
-    print(f"score {rows[-1]['score']:.3f}, return {rows[-1]['episodic_return']:.3f} after {step:,} steps: {folder}")
+        stack.enter_context(claim(folder, args.resume))
+        print(f"{SCRIPT}.py on {args.device}, task {args.env} (sees {tasks.describe()}), folder {folder}", flush=True)
+        save(folder, checkpoint())
+        board = stack.enter_context(start_logs(folder, args, step))
+        for row in rows:
+            log(folder, board, row, list(rows[0]))
+        bar = stack.enter_context(tqdm(total=total, initial=step, unit="step", unit_scale=True))
+        capture = args.cuda_graph and agent.step.is_cuda and tasks.on_device
+        updates = repeat(lambda: update(agent, tasks, optimizer, args), capture)
+        while step < total:
+            start = time.monotonic()
+            first_step = step
+            batches = []
+            while step * ROWS // total == first_step * ROWS // total:
+                agent.step.fill_(step)
+                batches.append({name: value.item() for name, value in next(updates).items()})
+                if not math.isfinite(batches[-1]["loss"] + batches[-1]["grad_norm"]):
+                    raise RunError(f"the loss is not finite at step {step}; {folder} has the last good checkpoint")
+                step += batches[-1].pop("steps")
+                bar.update(min(step, total) - bar.n)
+            means = {name: fmean(batch[name] for batch in batches) for name in batches[0]}
+            speed = round((step - first_step) / (time.monotonic() - start))
+            rows.append({"global_step": step, **means, "SPS": speed, "episodes": len(batches) * tasks.num_envs})
+            save(folder, checkpoint())  # before the row, so that a finished table means a finished checkpoint
+            log(folder, board, rows[-1], list(rows[0]))
+            bar.set_postfix(score=f"{means['score']:.3f}")
+    last = rows[-ROWS // 10 :]
+    score = fmean(row["score"] for row in last)
+    print(f"score {score:.3f} over the last {sum(row['episodes'] for row in last):,} episodes: {folder}")
     return folder
 
 
+def parse(flags: list[str]) -> Args:
+    """Flags over their defaults. Those are the task's or the checkpoint's, so three flags are read first."""
+
+    def defaults(env: str = Args.env, run_dir: Path | None = None, resume: bool = False) -> Args:
+        return Args(run_dir=run_dir, resume=True) if resume else Args(env=env)
+
+    default, _ = tyro.cli(defaults, args=flags, add_help=False, return_unknown_args=True)
+    return tyro.cli(Args, args=flags, default=default)
+
+
 if __name__ == "__main__":
-    asked = tyro.cli(Args)
-    task_flags = () if asked.resume else TASKS.get(asked.env, Batch).flags
-    train(tyro.cli(Args, args=[*task_flags, *sys.argv[1:]]))  # a later flag wins
+    try:
+        train(parse(sys.argv[1:]))
+    except (RunError, envs.TaskError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("stopped: to go on, give --resume, and the folder above as --run-dir")

@@ -10,19 +10,21 @@ learned from: a critic's error does not average out, so that is the comparison a
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import tyro
-from folders import ADDED, load_agent, make_tasks, play, script
+from programs import compute_loss, load_agent, one_line, play, script, script_of
 from scipy import stats
 from torch import Tensor
 
 qca = script("qca")
 Inverse = Callable[[np.ndarray], np.ndarray]  # a quantile function
+Played = dict[str, Tensor]
+Recipes = dict[str, tuple[str, dict[str, Any]]]  # label: (script, settings)
 
 MEANS = np.array([0.0, 0.0, 1.0, 0.0])
 NOISES: dict[str, Inverse] = {  # each has mean 0 and standard deviation 5
@@ -30,15 +32,14 @@ NOISES: dict[str, Inverse] = {  # each has mean 0 and standard deviation 5
     "skewed": stats.expon(-5, 5).ppf,
     "coin": lambda level: np.where(level < 0.5, -5.0, 5.0),
 }
-LEARNED: dict[str, tuple[str, dict[str, Any]]] = {
+LEARNED: Recipes = {
     "PG": ("pg", {}),
     "DRL": ("drl", {}),
-    "CCA": ("cca", {"hindsight": "full"}),
-    "CCA, surprise": ("cca", {"hindsight": "surprise"}),
+    "CCA": ("cca", {}),
+    "PG + reward model": ("pg_reward_model", {}),
     "QCA m=5": ("qca", {}),
     "QCA m=10": ("qca", {"num_quantiles": 10}),
-    "HQCA m=10": ("hqca", {"hindsight": "full"}),
-    "HQCA m=10, surprise": ("hqca", {"hindsight": "surprise"}),
+    "HQCA m=10": ("hqca", {}),
     "FQCA m=5": ("fqca", {}),
     "FQCA m=10": ("fqca", {"num_quantiles": 10}),
     "FQF mean m=5": ("fqca", {"baseline": "mean"}),
@@ -50,6 +51,7 @@ class Estimators:
     """Measure each estimator's gradient bias, variance and mean squared error."""
 
     run_dir: Path | None = None  # a run whose policy to hold fixed; None is the bandits
+    script: Path | None = None  # a script of your own to measure as well; with --run-dir, the run's
     fit: int = 200  # batches that each critic learns from
     batches: int = 100  # fresh batches to measure on (checkpoints only: on bandits the figures are integrals)
     num_envs: int = 128  # episodes in a batch
@@ -65,15 +67,17 @@ def grid(n: int) -> np.ndarray:
 class Critic:
     """A script's own heads and loss, trained on the states and values of a policy that stays fixed."""
 
-    def __init__(self, name: str, settings: dict[str, Any], like: Any, gamma: float) -> None:
+    def __init__(self, name: str, settings: dict[str, Any], like: Played, gamma: float) -> None:
         self.module = script(name)
-        self.args = self.module.Args(hidden_size=like.states.shape[-1], gamma=gamma, **settings)
-        self.args.action_scale = 0.2  # a quantile critic learns with the Adam settings of docs/results.md
-        self.agent = self.module.Agent(like.observations.shape[2:], like.log_probs.shape[-1], self.args)
+        with one_line(self.module):
+            self.args = self.module.Args(**settings | {"hidden_size": like["states"].shape[-1], "gamma": gamma})
+        if "action_scale" not in settings:
+            self.args.action_scale = 0.2  # a quantile critic learns sooner so
+        self.agent = self.module.Agent(like["observations"].shape[2:], like["log_probs"].shape[-1], self.args)
         self.optimizer = torch.optim.Adam(self.agent.parameters(), fused=True)
 
-    def learn(self, episodes: Any, rate: float) -> None:
-        loss = self.module.compute_loss(self.agent, episodes, self.args)[0]
+    def learn(self, played: Played, rate: float) -> None:
+        loss = compute_loss(self.module, self.agent, played, self.args)[0]
         if loss.requires_grad:  # PG has no head of its own
             self.optimizer.param_groups[0]["lr"] = rate
             self.optimizer.zero_grad()
@@ -81,20 +85,20 @@ class Critic:
             self.optimizer.step()
 
     @torch.no_grad()
-    def advantage(self, episodes: Any) -> Tensor:
-        return self.module.compute_loss(self.agent, episodes, self.args)[1]
+    def advantage(self, played: Played) -> Tensor:
+        return compute_loss(self.module, self.agent, played, self.args)[2]["advantage"]
 
 
-def fit_critics(sample: Callable[[], Any], gamma: float, options: Estimators) -> dict[str, Critic]:
-    """One critic for each estimator, all from the same episodes."""
+def fit_critics(sample: Callable[[], Played], gamma: float, options: Estimators, own: Recipes) -> dict[str, Critic]:
+    """One critic for each of our estimators and for the user's `own`, all from the same episodes."""
     with torch.no_grad():
         first = sample()
-    critics = {label: Critic(*recipe, first, gamma) for label, recipe in LEARNED.items()}
+    critics = {label: Critic(*recipe, first, gamma) for label, recipe in (LEARNED | own).items()}
     for i in range(options.fit):
         with torch.no_grad():
-            episodes = sample()
+            played = sample()
         for critic in critics.values():
-            critic.learn(episodes, options.learning_rate * (1 - i / options.fit))
+            critic.learn(played, options.learning_rate * (1 - i / options.fit))
     return critics
 
 
@@ -125,18 +129,26 @@ def learned_advantages(arms: Inverse, options: Estimators, n: int = 2000) -> dic
     state, returns = torch.randn(32) / 4, arms(grid(n))
     count = len(returns)
 
-    def episodes(actions: Tensor, rewards: np.ndarray) -> Any:
+    def episodes(actions: Tensor, rewards: np.ndarray) -> Played:
         ones = torch.ones(1, len(actions))
-        log_probs = torch.zeros(1, len(actions), count).log_softmax(-1)
-        rest = returns.mean() * ones, actions[None], torch.tensor(rewards).float()[None], ones.bool()
-        return qca.Episodes(torch.zeros(2, len(actions), 1), state.expand(*ones.shape, -1), log_probs, *rest)
+        return {
+            "observations": torch.zeros(2, len(actions), 1),
+            "states": state.expand(*ones.shape, -1),
+            "log_probs": torch.zeros(1, len(actions), count).log_softmax(-1),
+            "values": returns.mean() * ones,
+            "actions": actions[None],
+            "rewards": torch.tensor(rewards).float()[None],
+            "mask": ones.bool(),
+        }
 
-    def sample() -> Any:
+    def sample() -> Played:
         actions, draws = torch.randint(count, (options.num_envs,)), torch.randint(n, (options.num_envs,))
         return episodes(actions, returns[actions.numpy(), draws.numpy()])
 
     every = episodes(torch.arange(count).repeat_interleave(n), returns.ravel())
-    critics = fit_critics(sample, 1, options)
+    critics = fit_critics(
+        sample, 1, options, {options.script.name: (str(options.script), {})} if options.script else {}
+    )
     return {label: critic.advantage(every).view(count, n).double().numpy() for label, critic in critics.items()}
 
 
@@ -166,7 +178,7 @@ def on_bandits(options: Estimators) -> None:
         for label, advantages in exact_advantages(arms).items():
             show(name, "exact", label, errors=bandit_errors(advantages, MEANS), options=options)
         fits = [learned_advantages(arms, options) for _ in range(options.repeats)]
-        for label in LEARNED:
+        for label in fits[0]:
             errors = np.mean([bandit_errors(fit[label], MEANS) for fit in fits], 0)
             show(name, "learned", label, errors=errors, options=options)
     for label, advantages in exact_advantages(example_b2).items():
@@ -192,17 +204,23 @@ def sampled_errors(estimates: Tensor, references: Tensor, batch_size: int) -> tu
 
 def on_checkpoint(folder: Path, options: Estimators) -> None:
     """The gradient is the policy MLP's. The truth is PG's on the same episodes, with the task's noise taken out."""
-    module, args, agent = load_agent(folder)
-    tasks, weights = make_tasks(args, options.num_envs), [*agent.torso.parameters(), *agent.policy.parameters()]
-    critics = fit_critics(lambda: module.rollout(agent, tasks), args.gamma, options)
-    discount = args.gamma if (ADDED | vars(args))["discount_gradient"] else 1
-    gradients: dict[str, list[Tensor]] = {label: [] for label in ("noise-free PG", *critics)}
+    module = script_of(folder, options.script)
+    args, agent, tasks = load_agent(folder, module, num_envs=options.num_envs)
+    torch.manual_seed(options.seed)
+    weights = [*agent.torso.parameters(), *agent.policy.parameters()]
+    name = f"{module.SCRIPT}.py"
+    own: Recipes = {name: (str(module.__file__), asdict(args))}
+    critics = fit_critics(lambda: play(module, agent, tasks), args.gamma, options, own)
+    discount = args.gamma if args.discount_gradient else 1
+    gradients: dict[str, list[Tensor]] = {label: [] for label in ("noise-free PG", *critics, f"{name}, as trained")}
     for _ in range(options.batches):
-        episodes, noise = play(module, agent, tasks)
-        advantages = {label: critic.advantage(episodes) for label, critic in critics.items()}
-        advantages["noise-free PG"] = advantages["PG"] - qca.discounted_returns(noise, args.gamma)
-        chosen = episodes.log_probs.gather(-1, episodes.actions.unsqueeze(-1)).squeeze(-1)
-        weighted = chosen * episodes.mask * discount ** torch.arange(len(chosen)).unsqueeze(1)
+        played = play(module, agent, tasks)
+        advantages = {label: critic.advantage(played) for label, critic in critics.items()}
+        advantages["noise-free PG"] = advantages["PG"] - qca.discounted_returns(played["noise"], args.gamma)
+        with torch.no_grad():
+            advantages[f"{name}, as trained"] = compute_loss(module, agent, played, args)[2]["advantage"]
+        chosen = played["log_probs"].gather(-1, played["actions"].unsqueeze(-1)).squeeze(-1)
+        weighted = chosen * played["mask"] * discount ** torch.arange(len(chosen)).unsqueeze(1)
         for label, advantage in advantages.items():
             parts = torch.autograd.grad((weighted * advantage).sum(0).mean(), weights, retain_graph=True)
             gradients[label].append(torch.cat([part.flatten() for part in parts]).double())

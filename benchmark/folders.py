@@ -1,31 +1,24 @@
-"""Where the benchmarks find the scripts, how they read a run folder, and where they may write."""
+"""How the tools read a run folder, and where they may write."""
 
+import ast
 import csv
-import importlib
+import hashlib
 import json
 import os
+import shlex
 import sys
+from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import torch
-
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))
-envs = importlib.import_module("envs")
-
-SCRIPTS = ("pg", "drl", "cca", "qca", "hqca", "fqca")
+SCRIPTS = ("pg", "drl", "cca", "qca", "hqca", "fqca", "pg_reward_model")
+FORMAT = 4
 MACHINE = ("device", "num_threads", "cuda_graph", "run_dir", "resume")  # settings that are no part of an experiment
-ADDED = {"discount_gradient": True, "explore_coef": 0.0, "explore_steps": 1e7}  # in format 3, and what older runs had
+NO_SOURCE = "unkept"  # the program of a migrated run
 
-
-def script(name: str) -> ModuleType:
-    """A script by name: one of ours, or a copy that lies beside them."""
-    name = name.removesuffix(".py")
-    if not (name.isidentifier() and (ROOT / f"{name}.py").exists()) or name == "envs":
-        sys.exit(f"error: no script {name!r} in {ROOT}; ours are {', '.join(SCRIPTS)}")
-    return importlib.import_module(name)
+Run = dict[str, Any]
 
 
 def writable(path: Path) -> Path:
@@ -41,58 +34,75 @@ def writable(path: Path) -> Path:
     return path
 
 
+@cache
+def code_of(source: bytes) -> str:
+    """What a file does, without its comments, docstrings and layout."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return ast.unparse(tree)
+
+
+def fingerprint(files: Iterable[Path | str]) -> str:
+    """A short name for a program: the same for two sets of files whose code is the same."""
+    sources = {Path(file).name: Path(file).read_bytes() for file in files if Path(file).suffix == ".py"}
+    return hashlib.sha256("".join(sorted(map(code_of, sources.values()))).encode()).hexdigest()[:6]
+
+
+def kept_sources(folder: Path) -> dict[int, Path]:
+    """The copies of a run's source, by the step at which each took over."""
+    return dict(sorted((int(kept.name), kept) for kept in folder.glob("source/*") if kept.name.isdigit()))
+
+
+def program_of(folder: Path, steps: float) -> str:
+    """The fingerprints of the programs that trained a run's first `steps`, joined by +."""
+    used = {step: kept for step, kept in kept_sources(folder).items() if step < max(steps, 1)}
+    prints = [NO_SOURCE] * (0 not in used) + [fingerprint(kept.iterdir()) for kept in used.values()]
+    return "+".join(dict.fromkeys(prints))
+
+
 def read_rows(folder: Path) -> list[dict[str, float]]:
     """The whole rows of metrics.csv; a running or killed run may have none, or half of one."""
     path = folder / "metrics.csv"
-    lines = path.read_text("utf-8-sig").split("\n")[:-1] if path.exists() else []
-    return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(lines)]
-
-
-def read_run(folder: Path) -> dict[str, Any]:
-    """args.json, with the run's `name` and its `curves` by column."""
     try:
-        rows, run = read_rows(folder), json.loads((folder / "args.json").read_text())
-    except (ValueError, TypeError) as error:
-        sys.exit(f"error: {folder} has a damaged args.json or metrics.csv ({error}); --resume writes both afresh")
-    return run | {"name": str(folder), "curves": {name: [row[name] for row in rows] for name in (rows or [{}])[0]}}
+        text = path.read_text("utf-8-sig") if path.exists() else ""
+        rows = list(csv.DictReader(text.splitlines()))
+        if rows and not text.endswith("\n") and not list(rows[-1].values())[-1]:
+            rows.pop()
+        if not all(None not in (*row, *row.values()) and row.keys() >= {"global_step", "score"} for row in rows):
+            raise ValueError("its rows do not have a run's columns")
+        return [{name: float(value or "nan") for name, value in row.items()} for row in rows if row["global_step"]]
+    except (ValueError, csv.Error) as error:
+        sys.exit(f"error: {path} is damaged or is not ours ({error}); --resume writes a run's afresh")
 
 
-def load_agent(folder: Path) -> tuple[ModuleType, Any, Any]:
-    """The script, its settings and the trained agent, on the CPU."""
-    path = folder / "checkpoint.pt"
-    if not path.exists():
-        sys.exit(f"error: {folder} is not a run folder: it has no checkpoint.pt")
+def parse_run(text: bytes, path: Path, needs: tuple[str, ...] = ()) -> Run:
+    """A run's record in today's format, from an args.json or a line of saved curves."""
     try:
-        name = torch.load(path, "cpu", weights_only=True)["script"]
-    except Exception as error:
-        sys.exit(f"error: {path} is damaged ({type(error).__name__})")
-    module = script(name)
-    args, saved = module.settle(module.Args(run_dir=str(folder), resume=True, device="cpu"))
-    tasks = make_tasks(args, 1)
-    agent = module.Agent(tasks.obs_shape, tasks.num_actions, args)
-    agent.load_state_dict(saved["agent"], strict=saved["format"] > 1)
-    return module, args, agent
+        run = json.loads(text)
+        if run["format"] < FORMAT:
+            target = shlex.quote(str(path if path.suffix == ".jsonl" else path.parent))
+            sys.exit(f"error: {path} is in format {run['format']}: run python benchmark/migrate.py {target}")
+        if run["format"] > FORMAT:
+            sys.exit(f"error: {path} is in format {run['format']}, from a later release")
+        lacking = {"script", *needs} - run.keys() | {"env", "seed", "total_timesteps", "exp_name"} - run["args"].keys()
+        if lacking:
+            raise KeyError(*lacking)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        sys.exit(f"error: {path} is damaged or is not ours ({error!r})")
+    return run
 
 
-def make_tasks(args: Any, num_envs: int, *kwargs: str) -> Any:
-    """A run's task, on the CPU."""
+def read_run(folder: Path) -> Run:
+    """args.json, with the run's `name`, its `program` and its `curves` by column."""
+    path = folder / "args.json"
+    if not path.is_file():
+        sys.exit(f"error: {folder} is not a run folder: it has no args.json")
+    run, rows = parse_run(path.read_bytes(), path), read_rows(folder)
+    curves = {name: [row[name] for row in rows] for name in (rows or [{}])[0]}
     try:
-        settings = args.noise_scale, args.reward_noise, args.reward_scale, (*args.env_kwargs, *kwargs)
-        return envs.make(args.env, num_envs, torch.device("cpu"), *settings)
-    except envs.TaskError as error:
-        sys.exit(f"error: {error}")
-
-
-def play(module: ModuleType, agent: Any, tasks: Any) -> tuple[Any, torch.Tensor]:
-    """The script's own rollout, and beside it the task's true reward noise, [T, B], which no agent is shown."""
-    noise, step = [], tasks.step
-
-    def noting(actions: torch.Tensor) -> Any:
-        result = step(actions)
-        noise.append(result[-1]["noise"])
-        return result
-
-    tasks.step = noting
-    episodes = module.rollout(agent, tasks)
-    tasks.step = step
-    return episodes, torch.stack(noise)
+        program = program_of(folder, rows[-1]["global_step"] if rows else 0)
+    except SyntaxError as error:
+        sys.exit(f"error: a file in {folder / 'source'} is damaged ({error})")
+    return run | {"name": str(folder), "program": program, "curves": curves}

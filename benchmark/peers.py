@@ -12,8 +12,8 @@ from unittest import mock
 import numpy as np
 import torch
 import torch_ac
-from folders import envs, script
 from gymnasium import spaces
+from programs import envs, script
 from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv
@@ -51,7 +51,7 @@ class Encoder(BaseFeaturesExtractor):
     def __init__(self, space: Any, width: int) -> None:
         super().__init__(space, width + 1)
         cnn = nn.Conv2d(3, width // 8, 3), nn.ReLU(), nn.Conv2d(width // 8, width // 4, 3), nn.ReLU(), nn.Flatten()
-        self.layers = nn.Sequential(*cnn, nn.Linear(width // 4, width), nn.ReLU(), nn.LayerNorm(width))
+        self.layers = nn.Sequential(*cnn, nn.Linear(width // 4, width), nn.ReLU())
 
     def forward(self, obs: Tensor) -> Tensor:
         return torch.cat([self.layers(obs[:, :-1].reshape(-1, 5, 5, 3).permute(0, 3, 1, 2)), obs[:, -1:]], 1)

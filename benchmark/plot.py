@@ -12,20 +12,26 @@ import sys
 import textwrap
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tyro
-from folders import ADDED, MACHINE, SCRIPTS, read_run, writable
+from folders import MACHINE, SCRIPTS, Run, parse_run, read_run, writable
+from matplotlib import colormaps
 from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from scipy import stats
+from scipy import special
 
-Run = dict[str, Any]
 TASK = ("env", "env_kwargs", "reward_noise", "noise_scale")
 GOALS = {"hvktd": 0.8, "rktd": 0.9, "combinatorial": 8.5}
 TITLES = {"hvktd": "High-Variance Key-to-Door", "rktd": "Random Key-to-Door", "combinatorial": "Combinatorial"}
+IDS = {"HVKTD-v0": "hvktd", "RKTD-v0": "rktd", "Combinatorial-v0": "combinatorial"}
+NAMES = {script: script.upper() for script in SCRIPTS} | {"pg_reward_model": "PG + reward model"}
+COLOURS = dict(zip(NAMES.values(), ("C0", "C1", "C2", "C3", "C4", "C5", "C6"), strict=True))
+SPARE_COLOURS = ["C8", "C9", "black", *map(to_hex, colormaps["tab20b"](range(0, 20, 2)))]
 POINTS = 50
 
 
@@ -38,6 +44,7 @@ class Plot:
     column: str = "score"  # what to draw, of the columns of metrics.csv
     goal: float | None = None  # the score that counts as solved; None is 0.8, 0.9 and 8.5 on the paper's three tasks
     steps: float | None = None  # cut longer runs, finished or not, at this step; None is no cut
+    same_program: bool = False  # join runs from before and after an edit of the code, which you vouch changes nothing
     save: Path | None = None  # also write the curves, their settings and their commits to this .jsonl file
 
 
@@ -58,12 +65,12 @@ def compact(run: Run) -> Run:
     if run["curves"]:
         steps = np.array(run["curves"]["global_step"])
         widths = np.diff(steps, prepend=0)  # rows are wider after a run was extended
-        stretch = (steps - widths / 2) * POINTS // steps[-1]
-        parts = [stretch == i for i in np.unique(stretch)]
+        _, starts = np.unique((steps - widths / 2) * POINTS // steps[-1], return_index=True)
         for name, values in run["curves"].items():
-            means = (np.average(np.array(values)[part], weights=widths[part]) for part in parts)
+            means = np.add.reduceat(widths * values, starts) / np.add.reduceat(widths, starts)
             curves[name] = [float(f"{mean:.4g}") for mean in means]
-        curves["global_step"] = [int(steps[part][-1]) for part in parts]
+        curves["global_step"] = [int(step) for step in np.maximum.reduceat(steps, starts)]
+        curves.pop("episodes", None)  # a count for each row, which no longer applies
     return run | {"curves": curves, "commits": sorted(set(commits))}
 
 
@@ -72,7 +79,8 @@ def load(paths: tuple[Path, ...], steps: float | None) -> list[Run]:
     runs = []
     for path in paths:
         if path.is_file() and path.suffix == ".jsonl":
-            found = [cut(json.loads(line), steps) for line in path.read_text().splitlines() if line.strip()]
+            lines = [line for line in path.read_bytes().splitlines() if line.strip()]
+            found = [cut(parse_run(line, path, needs=("name", "program", "curves")), steps) for line in lines]
         else:
             found = [compact(cut(read_run(file.parent), steps)) for file in sorted(path.rglob("args.json"))]
         if not found:
@@ -86,39 +94,43 @@ def load(paths: tuple[Path, ...], steps: float | None) -> list[Run]:
     return runs or sys.exit("error: no run has finished")
 
 
-def group(runs: list[Run]) -> dict[tuple[str, str], dict[str, list[Run]]]:
-    """{(env, title): {label: runs}}. Runs share a label only if all their settings but the seed are equal."""
+def group(runs: list[Run], same_program: bool = False) -> dict[tuple[str, str], dict[str, list[Run]]]:
+    """{(env, title): {label: runs}}. Runs share a label only if they differ in nothing but the seed."""
     panels: dict[tuple[str, str], dict[str, dict[int, Run]]] = defaultdict(lambda: defaultdict(dict))
     for run in sorted(runs, key=lambda run: (*SCRIPTS, run["script"]).index(run["script"])):
-        args = ADDED | run["args"]
-        title = [TITLES.get(args["env"], args["env"]), *args["env_kwargs"]]
+        args = run["args"]
+        env = IDS.get(args["env"], args["env"])
+        title = [TITLES.get(env, env), *args["env_kwargs"]]
         title += [f"reward_noise={args['reward_noise']:g}"] * (args["reward_noise"] != 0)
         title += [f"noise_scale={args['noise_scale']:g}"] * (args["noise_scale"] not in (0, 1))  # 0 joins 1's panel
-        settings = {key: value for key, value in args.items() if key not in (*MACHINE, *TASK, "seed")}
-        name = run["script"].upper()
-        if settings.pop("hindsight", "full") == "surprise":  # ours must never pass under the paper's name
-            name += " with surprises" + " (format 1)" * (run["format"] == 1)  # which read them with an LSTM
-        name += " without noise" * (args["noise_scale"] == 0)
-        seeds = panels[args["env"], " ".join(title)][json.dumps([name, settings], sort_keys=True)]
+        settings = {key: value for key, value in args.items() if key not in (*MACHINE, *TASK, "seed", "exp_name")}
+        settings |= {"script": run["script"], "program": "" if same_program else run["program"]}
+        name = NAMES.get(args["exp_name"], args["exp_name"]) + " without noise" * (args["noise_scale"] == 0)
+        if "+" in settings["program"]:
+            name += ", edited mid-run"
+        method = json.dumps([name, json.loads(json.dumps(settings), parse_int=float)], sort_keys=True)
+        seeds = panels[env, " ".join(title)][method]
         if seeds.setdefault(args["seed"], run) is not run:
             print(f"same settings and seed as another, left out: {run['name']}", file=sys.stderr)
     return {panel: label(methods) for panel, methods in panels.items()}
 
 
 def label(methods: dict[str, dict[int, Run]]) -> dict[str, list[Run]]:
-    """Name each method by its script and by the settings in which it differs from that script's other methods."""
-    parsed, labelled = [json.loads(method) for method in methods], {}
+    """Label each method by its name, and by the settings in which it differs from others of that name."""
+    parsed = [json.loads(method) for method in methods]
+    labelled = {}
     for (name, settings), seeds in zip(parsed, methods.values(), strict=True):
         others = [other for other_name, other in parsed if other_name == name]
         keys = [key for key in settings if any(other.get(key) != settings[key] for other in others)]
-        labelled[" ".join([name, *(f"{key}={settings[key]}" for key in keys)])] = list(seeds.values())
+        shown = (f"{key}={settings[key]}".removesuffix(".0") for key in keys)
+        labelled[" ".join([name, *shown])] = list(seeds.values())
     return labelled
 
 
 def median_interval(values: list[float], form: str) -> str:
     """The median, and the narrowest order statistics that hold the true one 90% of the time (all, below 5 seeds)."""
     ordered = sorted(values)
-    k = max(int(stats.binom.ppf(0.05, len(values), 0.5)) - 1, 0)
+    k = max(int((special.bdtr(range(len(values)), len(values), 0.5) < 0.05).sum()) - 1, 0)
     shown = [format(x, form) if x < math.inf else "never" for x in (np.median(ordered), ordered[k], ordered[-1 - k])]
     return "never" if shown[1] == "never" else "{} [{}, {}]".format(*shown)
 
@@ -134,19 +146,24 @@ def summary(runs: list[Run], goal: float | None) -> list[str]:
     return [str(len(runs)), f"{runs[0]['args']['total_timesteps']:.2g}", median_interval(finals, ".3g"), reached]
 
 
-def draw(axes: Any, methods: dict[str, list[Run]], column: str) -> None:
-    drawn: dict[str, int] = defaultdict(int)
-    for name, runs in sorted(methods.items(), key=lambda method: "surprises" in method[0]):  # solid is the paper's
+def choose_colours(names: list[str]) -> dict[str, Any]:
+    """Each of our scripts has a colour of its own, and the luck oracle is grey; every other line gets a spare one."""
+    reserved = COLOURS | {"PG without noise": "grey"}
+    spare = cycle(SPARE_COLOURS)
+    plain = {name: re.sub(r" \w+=.*", "", name) for name in names}  # without the settings
+    return {name: reserved.pop(plain[name], None) or next(spare) for name in plain}
+
+
+def draw(axes: Any, methods: dict[str, list[Run]], column: str, colours: dict[str, Any]) -> None:
+    for name, runs in methods.items():
         if column not in runs[0]["curves"]:
             continue
-        x, script = runs[0]["curves"]["global_step"], runs[0]["script"]
+        x = runs[0]["curves"]["global_step"]
         curves = [np.interp(x, run["curves"]["global_step"], run["curves"][column]) for run in runs]
         low, median, high = np.percentile(curves, [25, 50, 75], axis=0)
-        colour = "grey" if "without noise" in name else f"C{(*SCRIPTS, script).index(script)}"
-        style = ["-", "--", ":", "-."][drawn[colour] % 4]
-        drawn[colour] += 1
-        axes.plot(x, median, style, color=colour, label=textwrap.fill(f"{name}, n={len(runs)}", 45))
-        axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+        text = textwrap.fill(f" {name}, n={len(runs)}", 45).replace("$", r"\$")  # a leading _ would hide it
+        axes.plot(x, median, color=colours[name], label=text)
+        axes.fill_between(x, low, high, color=colours[name], alpha=0.15, linewidth=0)
     axes.set(xlabel="environment steps", ylabel=column)
     axes.ticklabel_format(axis="x", scilimits=(0, 0))
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2, fontsize="x-small", frameon=False)
@@ -163,7 +180,8 @@ def main(plot: Plot) -> None:
         sys.exit(f"error: --out must end in one of .{', .'.join(formats)}")
     for path in filter(None, (plot.out, plot.save)):
         writable(path)
-    panels = group(runs)
+    panels = group(runs, plot.same_program)
+    colours = choose_colours([name for methods in panels.values() for name in methods])
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(6 * columns, 4 * rows), layout="constrained")
@@ -173,10 +191,10 @@ def main(plot: Plot) -> None:
         axes = figure.add_subplot(rows, columns, i, sharey=first.get(env))
         first.setdefault(env, axes)
         axes.set_title(title, fontsize="medium", parse_math=False)
-        draw(axes, methods, plot.column)
+        draw(axes, methods, plot.column, colours)
         for name, seeds in methods.items():
             goal = GOALS.get(env) if plot.goal is None else plot.goal
-            print("|", " | ".join([title.replace("|", r"\|"), name, *summary(seeds, goal)]), "|")
+            print("|", " | ".join(cell.replace("|", r"\|") for cell in (title, name, *summary(seeds, goal))), "|")
     figure.savefig(plot.out, dpi=110)
     print(f"figure: {plot.out}", file=sys.stderr)
     if plot.save:

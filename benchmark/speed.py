@@ -24,7 +24,8 @@ from typing import Any, NamedTuple
 
 import torch
 import tyro
-from folders import ROOT, SCRIPTS, envs, script, writable
+from folders import ROOT, SCRIPTS, writable
+from programs import script
 from torch.utils.flop_counter import FlopCounterMode
 
 PEERS = ("recurrent_ppo", "torch_ac_a2c")
@@ -47,6 +48,7 @@ class Case(NamedTuple):
     num_envs: int = 256
     device: str = "cpu"
     graph: bool = False
+    bf16: bool = False
 
 
 def median_time(work: Callable[[], Any], seconds: float, warm_up: int = 1) -> float:
@@ -70,10 +72,10 @@ def matmul_rate(device: str) -> float:
 
 def our_iteration(case: Case) -> Callable[[], Any]:
     module = script(case.name)
-    args = module.Args(hidden_size=case.width, layer_norm=True, optimizer="adam")  # as the peers have
-    tasks = envs.make("rktd", case.num_envs, torch.device(case.device))
-    iteration, _ = module.make_iteration(module.Agent(tasks.obs_shape, 4, args).to(case.device), tasks, args)
-    results = module.repeat(iteration, case.graph)
+    args = module.Args(hidden_size=case.width, num_envs=case.num_envs, device=case.device, bf16=case.bf16)
+    agent, tasks = module.build(args, {})
+    optimizer = module.make_optimizer(agent, args)
+    results = module.repeat(lambda: module.update(agent, tasks, optimizer, args), case.graph)
     return lambda: [value.item() for value in next(results).values()]  # as train() does
 
 
@@ -105,19 +107,21 @@ def cases(options: Speed) -> list[Case]:
         batches = [Case("hqca", 128, n, "cuda", True) for n in (1024, 4096, 16384)]
         return [Case(name, device="cuda", graph=graph) for name in SCRIPTS for graph in (False, True)] + batches
     names = [*SCRIPTS, *PEERS * options.peers]
-    return [Case(name, width) for width in (128, 64) for name in names] + [Case("hqca", num_envs=2560)]
+    plain = [Case(name, width) for width in (128, 64) for name in names]
+    return [*plain, *(Case(name, bf16=True) for name in SCRIPTS), Case("hqca", num_envs=2560)]
 
 
 def main(options: Speed) -> None:
     device, out = "cuda" if options.gpu else "cpu", options.out
     lines = [f"torch {torch.__version__}, {platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, one thread."]
+    failed = False
     if options.gpu:
         if not torch.cuda.is_available():
             sys.exit("error: --gpu needs a CUDA device, and torch sees none")
         command = [sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py"]
         tests = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
-        if tests.returncode:
-            sys.exit(f"{tests.stdout}\nerror: the GPU tests failed")
+        failed = tests.returncode != 0
+        print(tests.stdout)
         lines.append(f"{torch.cuda.get_device_name()}; GPU tests: {tests.stdout.splitlines()[-1]}.")
         out = out or ROOT / "benchmark/results/speed-gpu.md"
     elif options.peers and not all(map(find_spec, ("sb3_contrib", "torch_ac"))):
@@ -130,13 +134,21 @@ def main(options: Speed) -> None:
     print(*lines, sep="\n", flush=True)
     for case in cases(options):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            speed, memory = pool.submit(measure, case, options.seconds).result()
-        flops = flops_per_step(case.name, case.width)
-        figures = f"{speed:,.0f} | {flops / 1e6:.2f} | {speed * flops / rate:.0%} | {memory / 2**20:,.0f}"
-        lines.append(f"| {case.name}{' (graph)' * case.graph} | {case.width} | {case.num_envs} | {figures} |")
+            measured = pool.submit(measure, case, options.seconds)
+        if measured.exception():  # one failure must not cost the other figures
+            failed = True
+            figures = f"failed: {repr(measured.exception())[:200]} | | | "
+        else:
+            speed, memory = measured.result()
+            flops = flops_per_step(case.name, case.width)
+            figures = f"{speed:,.0f} | {flops / 1e6:.2f} | {speed * flops / rate:.0%} | {memory / 2**20:,.0f}"
+        name = case.name + " (graph)" * case.graph + " --bf16" * case.bf16
+        lines.append(f"| {name} | {case.width} | {case.num_envs} | {figures} |")
         print(lines[-1], flush=True)
     if out:
         out.write_text("\n".join(lines) + "\n")
+    if failed:
+        sys.exit("error: a test or a case failed")
 
 
 if __name__ == "__main__":

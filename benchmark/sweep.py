@@ -7,32 +7,38 @@ Flags that the sweep does not know go to every script. Run again, it skips what 
 
 import hashlib
 import json
+import math
 import os
-import queue
 import re
 import runpy
 import shlex
+import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
-from itertools import product
+import time
+from dataclasses import dataclass
+from itertools import count, product
 from pathlib import Path
 from typing import Any
 
+import joblib
 import tyro
-from folders import ADDED, MACHINE, ROOT, SCRIPTS, envs, read_rows, script, writable
+from folders import MACHINE, NO_SOURCE, ROOT, SCRIPTS, fingerprint, read_rows, read_run, writable
+from programs import envs, one_line, script
+
+THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")  # NumPy's
 
 
 @dataclass
 class Sweep:
     """Train scripts × tasks × seeds. Any other flag goes to every script."""
 
-    scripts: tuple[str, ...] = SCRIPTS  # each may carry flags of its own, in quotes: "qca --kappa 0"
+    scripts: tuple[str, ...] = SCRIPTS  # names or paths; each may carry flags of its own, in quotes: "qca --kappa 0"
     envs: tuple[str, ...] = tuple(envs.TASKS)  # tasks
     seeds: tuple[int, ...] = (1, 2, 3, 4, 5)  # tune on 1000 and up, and report on others
     out: Path = Path("runs/sweep")  # holds a folder and a .log for each run
-    jobs: int | None = None  # runs at a time; None is one for each of --gpus, else each core (Slurm: 256)
+    same_program: bool = False  # count runs from before an edit of the code, which you vouch changes nothing
+    jobs: int | None = None  # runs at a time; None is one for each of --gpus, else each usable core (Slurm: 256)
     gpus: tuple[int, ...] = ()  # local GPUs to share the runs among; with none, local runs use the CPU
     slurm: str | None = None  # a partition: submit the runs there as one job array, and wait for them
     slurm_minutes: int = 240  # each job's time limit; a run that needs longer is requeued
@@ -40,19 +46,24 @@ class Sweep:
 
 
 @dataclass
-class Run:
+class Job:
     argv: list[str]  # the script's path and its flags
-    folder: Path
-    total: float
+    args: dict[str, Any]  # the settings, as args.json will have them
+    program: str
     commit: str
+    folder: Path = Path()
 
     @property
     def log(self) -> Path:
-        return self.folder.with_suffix(".log")
+        return self.folder.with_name(f"{self.folder.name}.log")
+
+    @property
+    def experiment(self) -> str:
+        return experiment(Path(self.argv[0]).stem, self.args)
 
     def finished(self) -> bool:
         rows = read_rows(self.folder)
-        return bool(rows) and rows[-1]["global_step"] >= self.total
+        return bool(rows) and rows[-1]["global_step"] >= self.args["total_timesteps"]
 
     def start(self) -> list[str]:
         """Note the commit in the log, and give the command that starts or resumes the run."""
@@ -64,6 +75,9 @@ class Run:
         """A Slurm job. It trains in this process, so that submitit's handlers get the signals."""
         sys.argv = self.start()
         sys.stdout = sys.stderr = self.log.open("a", buffering=1)
+        sys.path.insert(0, str(Path(sys.argv[0]).parent))
+        if Path(sys.argv[0]).with_name("envs.py").exists():
+            del sys.modules["envs"]  # the script's own, not the one that this file imported
         try:
             runpy.run_path(sys.argv[0], run_name="__main__")
         except SystemExit as stop:
@@ -72,59 +86,111 @@ class Run:
             print(stop.code)
 
     def checkpoint(self) -> Any:
-        """On pre-emption or time-out submitit requeues what this returns; the run goes on from its own checkpoint."""
+        """On Slurm's warning signal submitit requeues what this returns; the run goes on from its own checkpoint."""
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(self)
 
 
-def plan(sweep: Sweep, flags: list[str]) -> list[Run]:
-    """Every run, with its flags checked. A digest in the folder's name keeps different settings apart."""
+def experiment(name: str, args: dict[str, Any]) -> str:
+    """What two runs share if one is the other, or the other's beginning."""
+    settings = {key: value for key, value in args.items() if key not in (*MACHINE, "total_timesteps")}
+    numbers_alike = json.loads(json.dumps(settings), parse_int=float)
+    return json.dumps([name, numbers_alike], sort_keys=True)
+
+
+def plan(sweep: Sweep, flags: list[str]) -> list[Job]:
+    """Every distinct run, with its flags checked."""
     described = subprocess.run("git describe --always --dirty", shell=True, cwd=ROOT, capture_output=True, text=True)
-    runs = {}
-    for seed, env, entry in product(sweep.seeds, sweep.envs, sweep.scripts):
-        name, *own = shlex.split(entry) or [""]
+    jobs = {}
+    for env, entry in product(sweep.envs, sweep.scripts):
+        name, *own = [entry] if os.path.isfile(entry) else shlex.split(entry) or [""]
         module = script(name)
-        task = envs.TASKS.get(env, envs.Batch)
-        argv = ["--env", env, "--seed", str(seed), *task.flags, *flags, *own]
-        args = tyro.cli(module.Args, args=argv, prog=f"{module.__name__}.py")
-        if (args.env, args.seed, args.run_dir, args.resume) != (env, seed, None, False):
-            sys.exit(
-                "error: the sweep sets --env, --seed, --run-dir and --resume itself: use --envs, --seeds and --out"
+        argv = ["--env", env, "--num-threads", "1", *flags, *own]
+        if {"--env", "--seed", "--run-dir", "--resume"} & {flag.split("=")[0] for flag in argv[2:]}:
+            sys.exit("error: the sweep sets --env, --seed, --run-dir and --resume: use --envs, --seeds and --out")
+        with one_line(module):
+            args = module.SETTINGS.dump_python(module.parse(argv), mode="json")
+            for seed in sweep.seeds:
+                module.Args(seed=seed)
+            task = module.envs.task_class(env)
+            program = fingerprint([str(module.__file__), *module.envs.sources(env)])
+        args["num_envs"] = args["num_envs"] or task.batch_size
+        args["total_timesteps"] = math.ceil(args["total_timesteps"] or task.budget)
+        argv = [str(module.__file__), *argv, "--total-timesteps", str(args["total_timesteps"])]
+        for seed in sweep.seeds:
+            job = Job(
+                [*argv, "--seed", str(seed)], args | {"seed": seed}, program, described.stdout.strip() or "unknown"
             )
-        total = args.total_timesteps or task.budget
-        unused = [key for key in ADDED if getattr(args, key, None) == ADDED[key]]  # so old folders keep their names
-        left_out = (*MACHINE, *unused, "total_timesteps", "seed")
-        settings = {key: value for key, value in asdict(args).items() if key not in left_out}
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
-        folder = sweep.out.resolve() / re.sub(r"[^\w-]", "_", f"{env[:80]}__{module.__name__}__{digest}__{seed}")
-        argv = [str(module.__file__), *argv, "--total-timesteps", str(total)]
-        runs[folder] = Run(argv, folder, total, described.stdout.strip() or "unknown")
-    return list(runs.values())
+            jobs[job.experiment, job.program, job.args["total_timesteps"]] = job
+    return sorted(jobs.values(), key=lambda job: sweep.seeds.index(job.args["seed"]))
 
 
-def run_locally(runs: list[Run], sweep: Sweep) -> None:
+def give_folders(jobs: list[Job], sweep: Sweep) -> None:
+    """Give each job the run in --out that it can go on from, or else a new folder."""
+    out = sweep.out.resolve()
+    existing = {file.parent: read_run(file.parent) for file in sorted(out.glob("*/args.json"))}
+    free: dict[str, list[Path]] = {}
+    for folder, run in existing.items():
+        free.setdefault(experiment(run["script"], run["args"]), []).append(folder)
+
+    def fits(folder: Path, job: Job, exactly: bool) -> bool:
+        run, asked = existing[folder], job.args["total_timesteps"]
+        if not sweep.same_program and set(run["program"].split("+")) - {job.program, NO_SOURCE}:
+            return False
+        has, reached = run["args"]["total_timesteps"], run["curves"].get("global_step", [0])[-1]
+        return has == asked if exactly else has < asked or reached >= asked
+
+    for exactly, job in product((True, False), jobs):  # runs with the very budget are claimed first
+        folders = [folder for folder in free.get(job.experiment, []) if fits(folder, job, exactly)]
+        if folders and job.folder == Path():
+            job.folder = folders[0]
+            free[job.experiment].remove(job.folder)
+    if unkept := sum(NO_SOURCE in existing[job.folder]["program"] for job in jobs if job.folder in existing):
+        print(f"{unkept} runs are from an earlier release, which kept no source; they count as they are")
+    new = [job for job in jobs if job.folder == Path()]
+    if edited := sum(any(existing[f]["program"] != job.program for f in free.get(job.experiment, [])) for job in new):
+        print(f"the code has changed since {edited} runs: they are kept, and trained anew (see --same-program)")
+    for job in new:
+        identity = experiment(Path(job.argv[0]).stem, job.args | {"seed": 0}), job.program, job.args["total_timesteps"]
+        digests = (hashlib.sha256(repr((identity, i)).encode()).hexdigest()[:8] for i in count())
+        names = (f"{job.args['env'][:80]}__{job.args['exp_name'][:80]}__{d}__{job.args['seed']}" for d in digests)
+        job.folder = next(path for name in names if (path := out / re.sub(r"[^\w-]", "_", name)) not in existing)
+
+
+def run_locally(jobs: list[Job], sweep: Sweep) -> None:
     devices = [f"cuda:{gpu}" for gpu in sweep.gpus] or ["cpu"]
-    jobs = sweep.jobs or len(sweep.gpus) or os.cpu_count() or 1
-    free: queue.Queue[str] = queue.Queue()
-    for slot in range(jobs):
-        free.put(devices[slot % len(devices)])
+    slots = sweep.jobs or len(sweep.gpus) or max(joblib.cpu_count() // max(job.args["num_threads"] for job in jobs), 1)
+    free = [devices[slot % len(devices)] for slot in range(min(slots, len(jobs)))]
+    waiting = list(jobs)
+    running: dict[subprocess.Popen, tuple[Job, str]] = {}
+    search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))  # for a copy with no envs.py
+    try:
+        while waiting or running:
+            while waiting and free:
+                job, device = waiting.pop(0), free.pop(0)
+                path, *flags = job.start()
+                variables = dict.fromkeys(THREADS, str(job.args["num_threads"]))
+                variables |= {"TQDM_MININTERVAL": "30", "PYTHONPATH": search_path}
+                with job.log.open("a") as log:  # a --device among the flags comes later, and so wins
+                    command = [sys.executable, path, "--device", device, *flags]
+                    running[subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables)] = job, device
+            time.sleep(0.05)
+            for process in [process for process in running if process.poll() is not None]:
+                job, device = running.pop(process)
+                free.append(device)
+                print("done  " if job.finished() else "FAILED", job.folder.name, flush=True)
+    finally:
+        for process in running:
+            process.terminate()
+        for process in running:
+            process.wait()
 
-    def work(run: Run) -> None:
-        device, (path, *flags) = free.get(), run.start()
-        with run.log.open("a") as log:  # a --device among the flags comes later, and so wins
-            command = [sys.executable, path, "--device", device, *flags]
-            subprocess.run(command, stdout=log, stderr=log, env=os.environ | {"TQDM_MININTERVAL": "30"})
-        free.put(device)
-        print("done  " if run.finished() else "FAILED", run.folder.name, flush=True)
 
-    with ThreadPoolExecutor(jobs) as pool:
-        list(pool.map(work, runs))  # on Ctrl-C, map cancels the runs that have not started
-
-
-def run_on_slurm(runs: list[Run], sweep: Sweep) -> None:
+def run_on_slurm(jobs: list[Job], sweep: Sweep) -> None:
     import submitit
 
+    threads = max(job.args["num_threads"] for job in jobs)
     executor = submitit.SlurmExecutor(sweep.out / "slurm", max_num_timeout=1000)
     executor.update_parameters(
         job_name="qca",
@@ -132,15 +198,19 @@ def run_on_slurm(runs: list[Run], sweep: Sweep) -> None:
         time=sweep.slurm_minutes,
         array_parallelism=sweep.jobs or 256,
         signal_delay_s=30,
-        setup=[f"export PYTHONPATH={shlex.quote(str(ROOT / 'benchmark'))}${{PYTHONPATH:+:$PYTHONPATH}}"],
+        setup=[
+            f"export PYTHONPATH={shlex.quote(str(ROOT / 'benchmark'))}${{PYTHONPATH:+:$PYTHONPATH}}",
+            *(f"export {name}={threads}" for name in THREADS),
+        ],
         additional_parameters={"requeue": True} | dict(option.split("=", 1) for option in sweep.slurm_options),
     )
-    jobs = executor.submit_array(runs)
-    print(f"submitted Slurm array {jobs[0].job_id.split('_')[0]}; Ctrl-C stops the waiting, not the jobs", flush=True)
-    for job, run in zip(jobs, runs, strict=True):
-        if job.exception():
-            with run.log.open("a") as log:
-                print(f"\nSlurm job {job.job_id} failed: see {job.paths.stderr}", file=log)
+    submitted = executor.submit_array(jobs)
+    array = submitted[0].job_id.split("_")[0]
+    print(f"submitted Slurm array {array}; stopping this ends the waiting, not the jobs", flush=True)
+    for slurm_job, job in zip(submitted, jobs, strict=True):
+        if slurm_job.exception():
+            with job.log.open("a") as log:
+                print(f"\nSlurm job {slurm_job.job_id} failed: see {slurm_job.paths.stderr}", file=log)
 
 
 def main(sweep: Sweep, flags: list[str]) -> None:
@@ -148,21 +218,23 @@ def main(sweep: Sweep, flags: list[str]) -> None:
         sys.exit("error: --jobs must be at least 1")
     if not all("=" in option for option in sweep.slurm_options):
         sys.exit("error: --slurm-options takes name=value")
-    runs = plan(sweep, flags)
-    due = [run for run in runs if not run.finished()]
-    print(f"{len(runs)} runs, {len(runs) - len(due)} finished already, in {sweep.out}", flush=True)
+    jobs = plan(sweep, flags)
+    give_folders(jobs, sweep)
+    due = [job for job in jobs if not job.finished()]
+    print(f"{len(jobs)} runs, {len(jobs) - len(due)} finished already, in {sweep.out}", flush=True)
     if due:
-        for run in due:
-            writable(run.log)
+        for job in due:
+            writable(job.log)
         (run_on_slurm if sweep.slurm else run_locally)(due, sweep)
-    failed = [run for run in due if not run.finished()]
-    for run in failed:
-        print(f"failed: {run.log}: {run.log.read_text(errors='replace').strip().splitlines()[-1]}", file=sys.stderr)
+    failed = [job for job in due if not job.finished()]
+    for job in failed:
+        print(f"failed: {job.log}: {job.log.read_text(errors='replace').strip().splitlines()[-1]}", file=sys.stderr)
     if failed:
-        sys.exit(f"error: {len(failed)} of {len(runs)} runs failed")
+        sys.exit(f"error: {len(failed)} of {len(jobs)} runs failed")
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         main(*tyro.cli(Sweep, return_unknown_args=True))
     except KeyboardInterrupt:

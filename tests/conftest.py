@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from folders import SCRIPTS
 
 import envs
 
 ROOT = Path(__file__).parents[1]
-SCRIPTS = ["pg", "drl", "cca", "qca", "hqca", "fqca"]
 CPU = torch.device("cpu")
+SMALL = {"hidden_size": 8, "num_envs": 2, "total_timesteps": 600, "device": "cpu"}
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +31,8 @@ def build():
 
     def build(script, device=CPU, **settings):
         args = script.Args(**{"hidden_size": 16, "num_envs": 8} | settings)
-        tasks = envs.make(args.env, args.num_envs, device, args.noise_scale, args.reward_noise, None, args.env_kwargs)
+        rewards = args.noise_scale, args.reward_noise, args.reward_scale
+        tasks = envs.make(args.env, args.num_envs, device, *rewards, args.env_kwargs)
         agent = script.Agent(tasks.obs_shape, tasks.num_actions, args)
         with torch.no_grad():
             for weight in agent.parameters():
@@ -40,7 +42,35 @@ def build():
     return build
 
 
+def train(script, **settings):
+    return script.train(script.Args(**SMALL | settings))
+
+
+def resume(script, folder, **settings):
+    return script.train(script.Args(run_dir=folder, resume=True, **{"device": "cpu"} | settings))
+
+
+def checkpoint(folder):
+    return torch.load(Path(folder) / "checkpoint.pt", weights_only=True)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def metrics(folder):
-    """A run's rows, without the one column that depends on the clock."""
+    """A run's rows, without empty cells or the one column that depends on the clock."""
     with open(Path(folder) / "metrics.csv") as file:
-        return [{name: float(value) for name, value in row.items() if name != "SPS"} for row in csv.DictReader(file)]
+        rows = list(csv.DictReader(file))
+    return [{name: float(x) for name, x in row.items() if name != "SPS" and x not in ("", "nan")} for row in rows]
+
+
+def copy_of(name, path, *edits):
+    """A user's copy of a script, with each (old, new) replaced."""
+    source = (ROOT / f"{name}.py").read_text(encoding="utf-8")
+    for old, new in edits:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(source, encoding="utf-8")
+    return Path(path).resolve()

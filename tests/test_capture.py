@@ -1,7 +1,11 @@
 """What a CUDA graph needs of an iteration, checked without a GPU."""
 
 import contextlib
+import inspect
+import re
 import sys
+import warnings
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -31,18 +35,20 @@ class Trace(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
-        ("hvktd", {"hindsight": "surprise"}),
-        ("rktd", {"hindsight": "full", "hindsight_level": "argmax"}),
-        ("combinatorial", {"hindsight": "full"}),
+        ("hvktd", {"max_grad_norm": 1}),
+        ("rktd", {"hindsight_level": "argmax"}),
+        ("combinatorial", {}),
+        ("my_tasks:Corridor", {"reward_noise": 1}),
     ],
 )
 def test_an_iteration_stays_on_the_device_and_repeats_exactly(script, build, env, settings, monkeypatch):
     """The meta device holds no data, so a read back to the host or a data-dependent shape raises."""
     monkeypatch.setattr(envs.Combinatorial, "horizon", 3)
-    short = () if env == "combinatorial" else ("phases=1,1,1",)
+    short = ("phases=1,1,1",) if env.endswith("ktd") else ()
     own = {name: value for name, value in settings.items() if hasattr(script.Args, name)}
     agent, tasks, args = build(script, torch.device("meta"), env=env, env_kwargs=short, **own)
-    iteration, optimizer = script.make_iteration(agent, tasks, args)
+    optimizer = script.make_optimizer(agent, args)
+    iteration = partial(script.update, agent, tasks, optimizer, args)
     optimizer.param_groups[0] |= {"capturable": True, "foreach": True}  # RMSprop as it runs on CUDA
     monkeypatch.setattr(sys.modules["torch.optim.rmsprop"], "_get_capturable_supported_devices", lambda: ["meta"])
     iteration()
@@ -57,20 +63,27 @@ def test_an_iteration_stays_on_the_device_and_repeats_exactly(script, build, env
 
 
 @pytest.mark.parametrize("name", ["adam", "rmsprop"])
-def test_the_optimiser_is_capturable_on_cuda_and_only_there(build, name):
-    agent, tasks, args = build(hqca, optimizer=name)
-    assert not hqca.make_iteration(agent, tasks, args)[1].defaults["capturable"]
-    tasks.device = torch.device("cuda")
-    assert hqca.make_iteration(agent, tasks, args)[1].defaults["capturable"]
+def test_the_optimiser_is_capturable_on_cuda_and_only_there_and_does_not_warn_of_it(build, name, recwarn):
+    agent, _, args = build(hqca, optimizer=name)
+    assert not hqca.make_optimizer(agent, args).defaults["capturable"]
+    on_cuda = mock.Mock(parameters=agent.parameters, step=mock.Mock(is_cuda=True))
+    assert hqca.make_optimizer(on_cuda, args).defaults["capturable"]
+    (message,) = re.findall(r'"(This instance was .*capturable=True.*)"', inspect.getsource(torch.optim.Optimizer))
+    warnings.warn(message, stacklevel=1)
+    assert not recwarn
 
 
-def test_an_iteration_updates_weights_and_optimiser_in_place_and_hands_out_no_autograd_graph(build):
-    agent, tasks, args = build(hqca)
-    iteration, optimizer = hqca.make_iteration(agent, tasks, args)
+def test_an_iteration_updates_all_that_lasts_in_place_and_hands_out_no_autograd_graph(build):
+    agent, tasks, args = build(hqca, env="my_tasks:Corridor")
+    optimizer = hqca.make_optimizer(agent, args)
     addresses = []
     for _ in range(2):
-        assert not any(value.requires_grad for value in iteration().values())
-        kept = [*agent.parameters(), *tree_leaves(list(optimizer.state.values()))]
+        assert not any(value.requires_grad for value in hqca.update(agent, tasks, optimizer, args).values())
+        kept = [
+            *agent.parameters(),
+            *tree_leaves(list(optimizer.state.values())),
+            *tasks.state_dict()["moments"].values(),
+        ]
         addresses.append([tensor.data_ptr() for tensor in kept])
     assert addresses[0] == addresses[1]
 

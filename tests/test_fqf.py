@@ -49,9 +49,7 @@ def test_the_scripts_loss_learns_fractions_and_quantiles_that_beat_an_even_grid(
     state, zero = torch.randn(16) / 4, torch.zeros(1, n)
     for _ in range(800):
         returns = torch.tensor(inverse(torch.rand(1, n).numpy())).float()
-        episodes = fqca.Episodes(
-            None, state.expand(1, n, 16), zero.unsqueeze(-1), zero, zero.long(), returns, zero == 0
-        )
+        episodes = fqca.Episodes(state.expand(1, n, 16), zero.unsqueeze(-1), zero, zero.long(), returns, zero == 0)
         optimizer.zero_grad()
         fqca.compute_loss(agent, episodes, args)[0].backward()
         optimizer.step()
@@ -97,4 +95,4 @@ def test_the_mean_baseline_weights_each_quantile_by_its_gap(build):
     gaps = (args.fraction_rate * agent.proposal(e.states[0, 0])).softmax(-1).detach()
     levels = torch.tensor(midpoints(gaps.cumsum(0)[:-1].numpy())).float()
     mean = e.log_probs[0, 0].exp() @ agent.quantiles(e.states[0, 0], e.values[0, 0], levels) @ gaps
-    torch.testing.assert_close(fqca.compute_loss(agent, e, args)[1][0, 0], e.rewards.sum() - mean)
+    torch.testing.assert_close(fqca.compute_loss(agent, e, args)[2]["advantage"][0, 0], e.rewards.sum() - mean)

@@ -54,3 +54,8 @@ def test_the_graph_learns_key_to_door_without_noise(script):
 
 def test_a_gymnasium_task_runs_uncaptured_without_being_told():
     assert metrics(train(hqca, env="CartPole-v1", total_timesteps=5000))[-1]["global_step"] >= 5000
+
+
+def test_a_users_batch_is_captured_and_equals_eager():
+    settings = {"env": "my_tasks:Corridor", "total_timesteps": 2000}
+    assert_close(train(hqca, **settings), train(hqca, cuda_graph=False, **settings))

@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 
 import pytest
-from conftest import ROOT, SCRIPTS
+from folders import ROOT, SCRIPTS
 
 SOURCES = {name: (ROOT / f"{name}.py").read_text(encoding="utf-8") for name in SCRIPTS}
 
@@ -14,10 +14,17 @@ SOURCES = {name: (ROOT / f"{name}.py").read_text(encoding="utf-8") for name in S
 def test_definitions_of_one_name_are_byte_identical():
     copies = defaultdict(set)
     for script, source in SOURCES.items():
-        for node in ast.walk(ast.parse(source)):
+        for node in ast.walk(ast.parse(source)):  # a `forward` is compared as part of its class
             if isinstance(node, ast.FunctionDef | ast.ClassDef) and (script, node.name) != ("fqca", "quantiles"):
                 copies[node.name].add("\n".join(source.splitlines()[node.lineno - 1 : node.end_lineno]))
-    assert {name for name in copies if len(copies[name]) > 1} == {"Args", "Agent", "__init__", "compute_loss"}
+    assert {name for name in copies if len(copies[name]) > 1} - {"forward"} == {
+        "Args",
+        "Agent",
+        "__init__",
+        "Episodes",
+        "rollout",
+        "compute_loss",
+    }
 
 
 @pytest.mark.parametrize(
@@ -25,22 +32,35 @@ def test_definitions_of_one_name_are_byte_identical():
     [
         ("import csv", "    vf_coef"),
         ("class Agent", "self.value = "),
-        ("def compute_loss", "# name: (cost, [T, B])"),
-        ("    advantage = (returns - baseline)", "# a later flag wins"),
+        ("    def __init__(self, **given", "def discounted_returns"),
+        ("    while not tasks.finished", "steps.append"),
+        ("    probs = log_probs.exp()", "args.gamma)\n"),
+        ("    advantage = (returns - baseline)", 'logs["value_loss"]\n'),
+        ("# The algorithm ends here", "the folder above"),
     ],
 )
 def test_shared_stretches_are_byte_identical(start, end):
-    assert len({source[source.index(start) : source.index(end)] for source in SOURCES.values()}) == 1
+    assert all(end in source[source.index(start) :] for source in SOURCES.values())
+    assert len({source[source.index(start) :].split(end)[0] for source in SOURCES.values()}) == 1
 
 
-@pytest.mark.parametrize(("parent", "child"), [("pg", "drl"), ("drl", "qca"), ("qca", "hqca"), ("pg", "cca")])
-def test_a_sibling_is_a_small_addition(parent, child):
+@pytest.mark.parametrize(
+    ("parent", "child", "added", "changed"),
+    [
+        ("pg", "drl", 55, 9),
+        ("drl", "qca", 30, 4),
+        ("qca", "hqca", 35, 4),
+        ("pg", "cca", 45, 9),
+        ("pg", "pg_reward_model", 35, 9),
+    ],
+)
+def test_a_sibling_is_a_small_addition(parent, child, added, changed):
     marks = [line[0] for line in difflib.ndiff(SOURCES[parent].splitlines(), SOURCES[child].splitlines())]
-    assert marks.count("+") < 60 and marks.count("-") < 10
+    assert marks.count("+") <= added and marks.count("-") <= changed
 
 
 def test_scripts_import_only_envs_and_the_requirements():
-    allowed = {"envs", "torch", "filelock", "tyro", "tqdm"} | sys.stdlib_module_names
+    allowed = {"envs", "torch", "filelock", "pydantic", "tyro", "tqdm"} | sys.stdlib_module_names
     for source in SOURCES.values():
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import | ast.ImportFrom):

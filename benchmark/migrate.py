@@ -1,0 +1,155 @@
+"""Upgrade runs of earlier releases in place. This file alone knows formats 1 to 3.
+
+    python benchmark/migrate.py runs
+
+It takes run folders, folders of them, and curves that plot.py saved. Each original checkpoint or file of curves stays
+beside the new one, as checkpoint.format3.pt or curves.jsonl.format3.
+"""
+
+import csv
+import json
+import math
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from folders import FORMAT, NO_SOURCE, Run
+from gymnasium import spaces
+from programs import envs, script
+
+pg = script("pg")
+reward_model = script("pg_reward_model")
+ADDED = {"discount_gradient": True, "explore_coef": 0.0, "explore_steps": 1e7, "max_grad_norm": None, "bf16": False}
+
+
+def upgrade_settings(run: Run) -> Run:
+    """The `format`, `script` and `args` of today, for a checkpoint, an args.json or saved curves."""
+    name = run["script"]
+    args = ADDED | {"exp_name": name} | run["args"]
+    args["env_kwargs"] = list(envs.merge_kwargs(args["env_kwargs"]))
+    if args["env"] in envs.TASKS:
+        args["reward_scale"] = None
+    elif args["env"] in envs.IDS:
+        args["env"] = f"envs:{args['env']}"  # the one-copy view that it was trained on
+    if name in ("cca", "hqca") and args.pop("hindsight", "full") == "surprise":
+        # CCA's form is pg_reward_model.py. HQCA's rows came from another estimator, and keep a name of their own.
+        args["exp_name"] = "pg_reward_model" if name == "cca" else f"hqca_with_surprises_format_{min(run['format'], 2)}"
+        args["reward_coef"] = args["residual_coef" if name == "cca" else "hindsight_coef"]
+        args = {key: value for key, value in args.items() if hasattr(reward_model.Args, key)}
+        name = "pg_reward_model"
+    return {"format": FORMAT, "script": name, "args": args}
+
+
+def fixed_inputs(space: Any) -> dict[str, Any]:
+    """Statistics that never move, with which a task gives the inputs of formats 1 to 3.
+
+    Those scaled a bounded image by its bounds and averaged it down to 21 pixels a side, and left all else unscaled.
+    """
+    bounded = isinstance(space, spaces.Box) and space.is_bounded() and (space.low < space.high).all()
+    if bounded and (len(space.shape) == 3 or (len(space.shape) == 2 and space.dtype == np.uint8)):
+        bounds = torch.tensor(np.array([np.atleast_3d(space.low), np.atleast_3d(space.high)], float))
+        channel_axis = 2 if bounds.shape[3] in (1, 3) or bounds.shape[3] <= bounds.shape[1] else 0
+        bounds = bounds.movedim(1 + channel_axis, 1)
+        height, width = (min(side, 21) for side in bounds.shape[2:])
+        low, high = F.adaptive_avg_pool2d(bounds, (height, width)).movedim(1, 3)
+        layout: Any = channel_axis, (height, width)
+    else:
+        low, high = torch.tensor([[-1.0], [1.0]], dtype=torch.float64)
+        layout = None, ()
+    moments = torch.stack([torch.ones_like(low), (low + high) / 2, ((high - low) / 2).square()])
+    return {"layout": layout, "learning": False, "moments": {"observation": moments}}
+
+
+def upgrade_rows(old: dict[str, Any], horizon: float) -> list[dict[str, float]]:
+    """The rows with their counts of episodes, and the batches since the last as one more."""
+    rows, sums = list(old["rows"]), dict(old["sums"])
+    if sums:
+        batches, speed = sums.pop("batches"), round(sums.pop("steps") / sums.pop("seconds"))
+        rows.append({"global_step": old["step"], **{name: x / batches for name, x in sums.items()}, "SPS": speed})
+    steps = np.diff([0, *(row["global_step"] for row in rows)]).tolist()
+    return [row | {"episodes": count // horizon} for row, count in zip(rows, steps, strict=True)]
+
+
+def upgrade_checkpoint(old: dict[str, Any]) -> dict[str, Any]:
+    new = upgrade_settings(old)
+    args = new["args"]
+    papers = args["env"] in envs.TASKS
+    envs.task_class(args["env"])  # imports a user's module
+    kwargs = envs.parse_kwargs(args["env_kwargs"])
+    new["task"] = {} if papers else fixed_inputs(envs.Hosted(args["env"], 1, torch.device("cpu"), kwargs).space)
+    tasks = envs.make(args["env"], 1, "cpu", env_kwargs=args["env_kwargs"], saved=new["task"])
+    new["rows"] = upgrade_rows(old, tasks.horizon if papers else math.nan)  # a Gymnasium task's were not counted
+    new |= {name: old[name] for name in ("agent", "optimizer", "rng", "step")}
+    if new["script"] != old["script"]:
+        torch.manual_seed(args["seed"])  # format 1 has no error_model, which starts afresh
+        agent = reward_model.Agent(tasks.obs_shape, tasks.num_actions, reward_model.Args(**args | {"resume": False}))
+        new["agent"] = {name: old["agent"].get(name, weight) for name, weight in agent.state_dict().items()}
+        states = {name: old["optimizer"].get(i) for i, name in enumerate(old["agent"])}
+        new["optimizer"] = {i: states[name] for i, name in enumerate(new["agent"]) if states.get(name)}
+    return new
+
+
+def upgrade_folder(folder: Path) -> str:
+    path = folder / "checkpoint.pt"
+    with pg.claim(folder, resume=True):
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():
+                raise ValueError("its checkpoint has a bad checksum")
+        old = torch.load(path, "cpu", weights_only=True)
+        if old["format"] >= FORMAT:
+            return f"format {old['format']} already"
+        new = upgrade_checkpoint(old)
+        shutil.copy2(path, folder / f"checkpoint.format{old['format']}.pt")
+        about = json.loads((folder / "args.json").read_bytes()) if (folder / "args.json").exists() else {}
+        (folder / "args.json").write_text(json.dumps(about | upgrade_settings(old), indent=2))
+        if new["rows"]:
+            with open(folder / "metrics.csv", "w", newline="") as file:
+                table = csv.DictWriter(file, new["rows"][0])
+                table.writeheader()
+                table.writerows(new["rows"])
+        for name in ("device", "run_dir", "resume"):
+            del new["args"][name]
+        pg.save(folder, new)  # last, so that running again finishes an upgrade that was stopped
+    return f"upgraded, a run of {new['script']}.py"
+
+
+def upgrade_curves(path: Path) -> str:
+    runs = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+    oldest = min(run["format"] for run in runs)
+    if oldest >= FORMAT:
+        return f"format {oldest} already"
+    runs = [run | upgrade_settings(run) | {"program": NO_SOURCE} if run["format"] < FORMAT else run for run in runs]
+    shutil.copy2(path, f"{path}.format{oldest}")
+    path.write_text("".join(json.dumps(run, separators=(",", ":")) + "\n" for run in runs))
+    return "upgraded"
+
+
+def main(paths: tuple[Path, ...], /) -> None:
+    """Upgrade runs of earlier releases in place, keeping each original checkpoint.
+
+    Args:
+        paths: run folders, folders of them, or .jsonl files from plot.py --save
+    """
+    found = [path for path in paths if path.is_file() and path.suffix == ".jsonl"]
+    found += [file.parent for path in paths for file in sorted(path.rglob("checkpoint.pt"))]
+    if not found:
+        sys.exit(f"error: no checkpoint.pt or saved curves in {' '.join(map(str, paths))}")
+    failures = 0
+    for path in found:
+        try:
+            print(f"{path}: {upgrade_folder(path) if path.is_dir() else upgrade_curves(path)}")
+        except Exception as error:  # one damaged or foreign run must not hold back the others
+            print(f"{path}: not upgraded: {error!r}", file=sys.stderr)
+            failures += 1
+    if failures:
+        sys.exit(f"error: {failures} of {len(found)} could not be upgraded")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
