@@ -199,7 +199,7 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
 SCRIPT = Path(__file__).stem
 SETTINGS = TypeAdapter(Args)
 FORMAT = 4
-ROWS = 250
+ROWS = 250  # logs and checkpoints in a run; a very long one has one for every 2e6 steps
 TASK_SIZES = "num_envs", "total_timesteps"  # for these, None counts as left out
 
 
@@ -393,11 +393,12 @@ def train(args: Args) -> Path:
         bar = stack.enter_context(tqdm(total=total, initial=step, unit="step", unit_scale=True))
         capture = args.cuda_graph and agent.step.is_cuda and tasks.on_device
         updates = repeat(lambda: update(agent, tasks, optimizer, args), capture)
+        parts = max(ROWS, total // 2_000_000)
         while step < total:
             start = time.monotonic()
             first_step = step
             batches = []
-            while step * ROWS // total == first_step * ROWS // total:
+            while step * parts // total == first_step * parts // total:
                 agent.step.fill_(step)
                 batches.append({name: value.item() for name, value in next(updates).items()})
                 if not math.isfinite(batches[-1]["loss"] + batches[-1]["grad_norm"]):

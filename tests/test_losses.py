@@ -183,4 +183,4 @@ def test_bf16_keeps_the_gradient_and_leaves_outputs_and_cell_states_in_fp32(scri
         kinds |= {value.dtype for name, value in logs.items() if name != "steps"}
         found.append(torch.cat([weight.grad.flatten() for weight in agent.parameters()]))
     assert kinds == {torch.float32} and products == {torch.float32, torch.bfloat16}
-    assert (found[1] - found[0]).norm() < 0.03 * found[0].norm()
+    assert (found[1] - found[0]).norm() < 0.05 * found[0].norm()

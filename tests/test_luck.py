@@ -57,7 +57,7 @@ def test_luck_finds_the_shares_of_noise_and_signal_in_an_advantage():
         (mixture(0.1, 0.9), "keeps more of the signal than of the noise"),
         (mixture(1, 1), "keeps about as much of each"),
         (mixture(0.17, 0.08), "less of the signal than of the noise; it takes most of the signal away"),
-        (mixture(0.5, 0.6, blur=1), "play more --episodes"),
+        (mixture(0.5, 0.4, blur=1), "play more --episodes"),
         (mixture(1, 1) | {"noise": np.zeros(200)}, "reports no reward noise"),
     ],
 )

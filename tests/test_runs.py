@@ -68,6 +68,17 @@ def test_a_row_is_the_mean_of_the_batches_since_the_last(monkeypatch):
     assert [row["episodes"] for row in rows] == [6, 6]
 
 
+def test_a_run_with_no_end_in_sight_is_still_saved(monkeypatch):
+    def updates(*_):
+        yield from [{name: torch.tensor(10**6) for name in ("score", "loss", "grad_norm", "steps")}] * 5
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(pg, "repeat", updates)
+    with pytest.raises(KeyboardInterrupt):
+        train(pg, total_timesteps=1e15, run_dir="run")
+    assert checkpoint("run")["step"] == 4 * 10**6
+
+
 @pytest.mark.parametrize("env", ["rktd", "CartPole-v1", "my_tasks:GlobalDraws-v0", "my_tasks:Corridor"])
 def test_a_run_stopped_between_two_rows_resumes_to_the_unbroken_run(script, env, monkeypatch):
     monkeypatch.setattr(script, "ROWS", 3)

@@ -88,11 +88,11 @@ def test_every_env_kwargs_flag_counts_and_the_last_value_of_a_name_wins():
 
 
 def test_a_flag_that_a_user_adds_may_be_negative_or_a_path():
-    added = '    shift: float = 0.0\n    data: Path = Path("a")\n    pg_coef:'
+    added = '    shift: float = 0.0\n    data: Path = Path("a")\n    cap: float = math.inf\n    pg_coef:'
     mine = programs.script(copy_of("pg", "mine.py", ("    pg_coef:", added)))
     flags = "--shift -2.5 --data b --hidden-size 8 --num-envs 2 --total-timesteps 1 --device cpu"
     again = mine.Args(run_dir=mine.train(mine.parse(flags.split())), resume=True)
-    assert (again.shift, again.data) == (-2.5, Path("b"))
+    assert (again.shift, again.data, again.cap) == (-2.5, Path("b"), np.inf)
 
 
 @pytest.mark.parametrize(
