@@ -582,7 +582,8 @@ class Hosted(Batch):
             raise TaskError(f"the task gave a NaN or infinite reward on step {self.t}")
         self.finished = bool(self.over.all())
         if self.t == self.horizon and not self.finished:
-            warnings.warn(f"episodes are cut at {self.t:,} steps: see --env-kwargs max_episode_steps=N", stacklevel=1)
+            cause = "for want of memory, or of a time limit (--env-kwargs max_episode_steps=N)"
+            warnings.warn(f"episodes are cut at {self.t:,} steps, {cause}", stacklevel=1)
         self.score = self.tensor(self.scores)
         self.noise = self.tensor(noises)
         return self.tensor(rewards), self.tensor(self.over)
@@ -709,8 +710,8 @@ class Normalized(Batch):
     def observe(self) -> Tensor:
         with blamed(self.env):
             obs = self.task.observe()
-        if obs.shape != (self.num_envs, *self.task.obs_shape):
-            raise TaskError(f"observe() must give {[self.num_envs, *self.task.obs_shape]}, not {list(obs.shape)}")
+        if not torch.is_tensor(obs) or obs.shape != (self.num_envs, *self.task.obs_shape):
+            raise TaskError(f"observe() must give a tensor of shape {[self.num_envs, *self.task.obs_shape]}")
         self.seen.append(self.arranged(obs))
         moments = self.moments["observation"]
         scaled = divided(self.seen[-1] - moments.mean, moments.variance.sqrt()).float()
@@ -736,7 +737,7 @@ class Normalized(Batch):
         self.task.t = self.t
         with blamed(self.env):
             reward, over = self.task.advance(actions.clone())
-            if reward.shape != actions.shape or over.shape != actions.shape:
+            if not all(torch.is_tensor(part) and part.shape == actions.shape for part in (reward, over)):
                 raise TaskError(f"advance() must give two tensors of shape [{self.num_envs}]")
         self.finished = self.task.finished
         playing = ~self.overs[-1]
@@ -858,7 +859,8 @@ def task_class(env: str) -> type[Batch]:
         sys.path.append(os.getcwd())  # for my_module
     with blamed(env), own_randomness(0, torch.device("cpu")):
         found = getattr(importlib.import_module(module), name, None) if module else TASKS.get(IDS.get(env, env))
-    return found if isinstance(found, type) and issubclass(found, Batch) else Hosted
+    # Not issubclass: the tools may load a copy of this file beside the one that my_module imported.
+    return found if isinstance(found, type) and hasattr(found, "advance") else Hosted
 
 
 def defaults(env: str) -> dict[str, Any]:

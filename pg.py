@@ -43,7 +43,7 @@ Positive = Annotated[float, Field(gt=0, le=1e9)]
 
 @dataclass(init=False)
 class Args:
-    """A task may change these defaults: `--env combinatorial --help` shows that task's."""
+    """The defaults are Table 1's, unless the task has its own or the run is resumed: see `settle`."""
 
     env: str = "rktd"  # hvktd, rktd, combinatorial, a Gymnasium id, or my_module:MyTask-v0
     env_kwargs: envs.Kwargs = ()  # the task's arguments, each as name=value
@@ -92,7 +92,7 @@ def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def masked_variance(x: Tensor, mask: Tensor) -> Tensor:
-    return masked_mean((x - masked_mean(x, mask)).square(), mask) + 1e-12
+    return masked_mean((x - masked_mean(x, mask)).square(), mask) + 1e-12  # so that 0 / 0 is 1
 
 
 class Output(nn.Linear):
@@ -424,7 +424,8 @@ def parse(flags: list[str]) -> Args:
         return Args(run_dir=run_dir, resume=True) if resume else Args(env=env)
 
     default, _ = tyro.cli(defaults, args=flags, add_help=False, return_unknown_args=True)
-    return tyro.cli(Args, args=flags, default=default)
+    note = f"--env combinatorial has defaults of its own: {envs.defaults('combinatorial')}"
+    return tyro.cli(Args, args=flags, default=default, description=note)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import math
 import shutil
 import sys
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,8 @@ def upgrade_settings(run: Run) -> Run:
         args["env"] = f"envs:{args['env']}"  # the one-copy view that it was trained on
     if name in ("cca", "hqca") and args.pop("hindsight", "full") == "surprise":
         # CCA's form is pg_reward_model.py. HQCA's rows came from another estimator, and keep a name of their own.
-        args["exp_name"] = "pg_reward_model" if name == "cca" else f"hqca_with_surprises_format_{min(run['format'], 2)}"
+        args["exp_name"] = "pg_reward_model" if name == "cca" else "hqca_with_surprises"
+        args["exp_name"] += "_format_1" * (run["format"] == 1)  # which read them with an LSTM
         args["reward_coef"] = args["residual_coef" if name == "cca" else "hindsight_coef"]
         args = {key: value for key, value in args.items() if hasattr(reward_model.Args, key)}
         name = "pg_reward_model"
@@ -106,7 +108,9 @@ def upgrade_folder(folder: Path) -> str:
             return f"format {old['format']} already"
         new = upgrade_checkpoint(old)
         shutil.copy2(path, folder / f"checkpoint.format{old['format']}.pt")
-        about = json.loads((folder / "args.json").read_bytes()) if (folder / "args.json").exists() else {}
+        about = {}
+        with suppress(OSError, ValueError):  # only the libraries' versions are not in the checkpoint too
+            about = json.loads((folder / "args.json").read_bytes())
         (folder / "args.json").write_text(json.dumps(about | upgrade_settings(old), indent=2))
         if new["rows"]:
             with open(folder / "metrics.csv", "w", newline="") as file:

@@ -67,6 +67,7 @@ def test_an_earlier_run_keeps_its_rows_weights_optimiser_and_original_and_goes_o
 
 def test_batches_since_the_last_row_become_a_row():
     folder = old_run("format-3/pg-stopped")
+    (folder / "args.json").write_text('{"cut')  # the checkpoint has all that is needed
     sums = checkpoint(folder)["sums"]
     migrate.main((folder,))
     assert metrics(folder)[-1]["score"] == pytest.approx(sums["score"] / sums["batches"])
@@ -119,7 +120,7 @@ def test_a_migrated_sweep_is_found_again_and_plotted_under_honest_names(capsys):
     assert "2 runs, 2 finished already" in capsys.readouterr().out
     plot.main(plot.Plot((folder,)))
     names = {line.split(" | ")[1] for line in capsys.readouterr().out.splitlines()[2:]}
-    assert names == {"HQCA", "PG + reward model", "hqca_with_surprises_format_2"}
+    assert names == {"HQCA", "PG + reward model", "hqca_with_surprises"}
 
 
 def test_saved_curves_are_upgraded_too(capsys):

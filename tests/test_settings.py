@@ -50,6 +50,9 @@ def test_help_shows_the_tasks_defaults(capsys):
     with pytest.raises(SystemExit):
         pg.parse(["--env", "combinatorial", "--help"])
     assert "discount factor (default: 0.9)" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        pg.parse(["--help"])
+    assert "'gamma': 0.9," in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_gymnasium_id_of_a_papers_task_is_that_task():

@@ -3,12 +3,15 @@
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 from unittest import mock
 
+import gymnasium
+import luck
 import plot
 import psutil
 import pytest
@@ -89,6 +92,17 @@ def test_a_copy_anywhere_is_trained_anew_after_an_edit_but_not_after_a_comment(c
     assert capsys.readouterr().out.count("| mine program=") == 2
 
 
+def test_a_copy_with_its_own_envs_trains_on_a_users_batch_beside_one_of_ours():
+    path = copy_of("pg", "elsewhere/mine.py")
+    shutil.copy(ROOT / "envs.py", "elsewhere")
+    shutil.copy(ROOT / "tests/my_tasks.py", ".")
+    grid = sweep.Sweep(("pg", str(path)), ("my_tasks:Corridor",), (1,), Path("out"))
+    sweep.main(grid, [*SMALL, "--total-timesteps", "24"])
+    theirs, ours = sorted(file.parent for file in Path("out").glob("*/args.json"))
+    assert metrics(theirs) == metrics(ours)
+    luck.main(luck.Luck(theirs, path, episodes=2))
+
+
 def test_sigterm_ends_the_jobs_and_a_job_holds_numpys_threads():
     process = subprocess.Popen([*COMMAND, "--scripts", "pg", "--total-timesteps", "1e7"], stderr=subprocess.PIPE)
     while process.poll() is None and not list(Path("out").glob("*/args.json")):
@@ -116,6 +130,7 @@ def test_a_sweep_counts_the_cores_that_it_may_use(request, monkeypatch):
 
 @pytest.fixture
 def slurm_job(monkeypatch):
+    monkeypatch.setattr(gymnasium, "register", lambda *_, **__: None)  # the job imports envs.py afresh
     for name in ("argv", "stdout", "stderr"):
         monkeypatch.setattr(sys, name, getattr(sys, name))  # the job takes these over
     monkeypatch.setitem(sys.modules, "envs", sys.modules["envs"])
