@@ -673,6 +673,7 @@ class Normalized(Batch):
         if math.prod(shape) > MAX_INPUTS:
             raise TaskError(f"an observation may be at most {MAX_INPUTS:,} numbers, or a picture in bytes")
         super().__init__(task.num_envs, task.device, shape, task.num_actions)
+        # "reward" is of all but an episode's last, and "return" is of the centred returns' squares.
         self.moments = {name: Moments(1, self.device) for name in ("length", "reward", "last reward", "return")}
         self.moments["observation"] = Moments(self.obs_shape[-1], self.device)
         for name, state in saved.get("moments", {}).items():
@@ -713,8 +714,7 @@ class Normalized(Batch):
         if not torch.is_tensor(obs) or obs.shape != (self.num_envs, *self.task.obs_shape):
             raise TaskError(f"observe() must give a tensor of shape {[self.num_envs, *self.task.obs_shape]}")
         self.seen.append(self.arranged(obs))
-        moments = self.moments["observation"]
-        scaled = divided(self.seen[-1] - moments.mean, moments.variance.sqrt()).float()
+        scaled = divided(self.seen[-1] - self.obs_mean, self.obs_unit).float()
         # A rare value lies many deviations out, so both kinds are tamed.
         if self.channel_axis is None:
             return scaled.sign() * scaled.abs().log1p()
@@ -730,6 +730,10 @@ class Normalized(Batch):
         self.score = torch.zeros(self.num_envs, device=self.device)
         self.overs = [self.score.bool()]  # which episodes were over before each step
         self.seen: list[Tensor] = []
+        self.obs_mean = self.moments["observation"].mean
+        self.obs_unit = self.moments["observation"].variance.sqrt()
+        self.reward_offsets = self.offsets()
+        self.reward_unit = self.moments["return"].mean.sqrt() / RETURN_SIZE
 
     def advance(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         if self.t > self.room:
@@ -751,9 +755,9 @@ class Normalized(Batch):
     def step(self, actions: Tensor) -> Step:
         obs, reward, over, truncated, info = super().step(actions)
         if self.reward_scale is None:
-            size = self.moments["return"].mean.sqrt() / RETURN_SIZE
-            reward = divided(self.centred(reward, over), size).float().where(~self.overs[-2], 0)
-            info["noise"] = divided(self.noise, size).float()
+            centred = reward - torch.where(over, *self.reward_offsets)
+            reward = divided(centred, self.reward_unit).float().masked_fill(self.overs[-2], 0)
+            info["noise"] = divided(self.noise, self.reward_unit).float()
         else:
             reward = self.reward_scale * reward
             info["noise"] = self.reward_scale * self.noise
@@ -761,16 +765,15 @@ class Normalized(Batch):
             self.learn()
         return obs, reward, over, truncated, info
 
-    def centred(self, rewards: Tensor, last: Tensor) -> Tensor:
-        """Rewards less offsets that cannot change which policy is best.
+    def offsets(self) -> tuple[Tensor, Tensor]:
+        """What to take off an episode's last reward, and off its others, without changing which policy is best.
 
         The mean last reward is taken off every return, as a constant potential. The mean of the other rewards goes
         only while all episodes have had one length: otherwise it is the task's wish for long or short ones.
         """
         potential = self.moments["last reward"].mean
         one_length = self.moments["length"].variance == 0
-        offset = torch.where(one_length, self.moments["reward"].mean, (1 - self.gamma) * potential)
-        return rewards - torch.where(last, potential, offset)
+        return potential, torch.where(one_length, self.moments["reward"].mean, (1 - self.gamma) * potential)
 
     def learn(self) -> None:
         """Take the finished batch into the statistics."""
@@ -784,7 +787,7 @@ class Normalized(Batch):
         self.moments["last reward"].update(rewards, last)
         # The first episode of another length changes the offsets, and earlier returns then say nothing of the size.
         self.moments["return"].state *= had_one_length == (self.moments["length"].variance == 0)
-        returns = self.centred(rewards, last) * playing
+        returns = (rewards - torch.where(last, *self.offsets())) * playing
         for t in reversed(range(len(returns) - 1)):
             returns[t].add_(returns[t + 1], alpha=self.gamma)
         self.moments["return"].update(returns.square(), playing)
@@ -836,7 +839,8 @@ def merge_kwargs(groups: Sequence[str | Sequence[str]]) -> tuple[str, ...]:
     return tuple(sorted({pair.partition("=")[0].strip(): pair for pair in pairs}.values()))
 
 
-# The type of --env-kwargs, which may be given more than once.
+# The types of --env, which spells a paper's task one way, and of --env-kwargs, which may be given more than once.
+Name = Annotated[str, AfterValidator(lambda env: IDS.get(env, env))]
 Kwargs = Annotated[tuple[str | tuple[str, ...], ...], tyro.conf.UseAppendAction, AfterValidator(merge_kwargs)]
 
 

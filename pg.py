@@ -45,7 +45,7 @@ Positive = Annotated[float, Field(gt=0, le=1e9)]
 class Args:
     """The defaults are Table 1's, unless the task has its own or the run is resumed: see `settle`."""
 
-    env: str = "rktd"  # hvktd, rktd, combinatorial, a Gymnasium id, or my_module:MyTask-v0
+    env: envs.Name = "rktd"  # hvktd, rktd, combinatorial, a Gymnasium id, or my_module:MyTask-v0
     env_kwargs: envs.Kwargs = ()  # the task's arguments, each as name=value
     noise_scale: Size = 1.0  # multiplies the reward noise of the paper's tasks; 0 leaves the means
     reward_noise: Size = 0.0  # standard deviation of Gaussian noise added to your task's rewards

@@ -28,7 +28,6 @@ from scipy import special
 TASK = ("env", "env_kwargs", "reward_noise", "noise_scale")
 GOALS = {"hvktd": 0.8, "rktd": 0.9, "combinatorial": 8.5}
 TITLES = {"hvktd": "High-Variance Key-to-Door", "rktd": "Random Key-to-Door", "combinatorial": "Combinatorial"}
-IDS = {"HVKTD-v0": "hvktd", "RKTD-v0": "rktd", "Combinatorial-v0": "combinatorial"}
 NAMES = {script: script.upper() for script in SCRIPTS} | {"pg_reward_model": "PG + reward model"}
 COLOURS = dict(zip(NAMES.values(), ("C0", "C1", "C2", "C3", "C4", "C5", "C6"), strict=True))
 SPARE_COLOURS = ["C8", "C9", "black", *map(to_hex, colormaps["tab20b"](range(0, 20, 2)))]
@@ -99,7 +98,7 @@ def group(runs: list[Run], same_program: bool = False) -> dict[tuple[str, str], 
     panels: dict[tuple[str, str], dict[str, dict[int, Run]]] = defaultdict(lambda: defaultdict(dict))
     for run in sorted(runs, key=lambda run: (*SCRIPTS, run["script"]).index(run["script"])):
         args = run["args"]
-        env = IDS.get(args["env"], args["env"])
+        env = args["env"]
         title = [TITLES.get(env, env), *args["env_kwargs"]]
         title += [f"reward_noise={args['reward_noise']:g}"] * (args["reward_noise"] != 0)
         title += [f"noise_scale={args['noise_scale']:g}"] * (args["noise_scale"] not in (0, 1))  # 0 joins 1's panel
