@@ -603,7 +603,7 @@ class Hosted(Batch):
 
 # ---------------------------------------------------------------------------- a user's task, in units that suit Table 1
 
-RETURN_SIZE = 2.0  # rewards are scaled until the returns have this root mean square
+RETURN_SIZE = 2.0  # rewards are scaled until returns are typically of this size
 MIN_SIDE, MAX_SIDE = 5, 21  # planes are padded up to what two 3×3 convolutions need; a picture is averaged down
 LONG_EPISODE = 2_000  # if this many steps fit in memory, an episode that outgrows it is cut; if not, the run stops
 
@@ -733,7 +733,9 @@ class Normalized(Batch):
         self.obs_mean = self.moments["observation"].mean
         self.obs_unit = self.moments["observation"].variance.sqrt()
         self.reward_offsets = self.offsets()
-        self.reward_unit = self.moments["return"].mean.sqrt() / RETURN_SIZE
+        # √(E Z⁴ / E Z²), the size of the returns that are not 0. Plain √(E Z²) would inflate a rare reward.
+        squares = self.moments["return"]
+        self.reward_unit = (squares.mean + divided(squares.variance, squares.mean)).sqrt() / RETURN_SIZE
 
     def advance(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         if self.t > self.room:

@@ -87,7 +87,7 @@ def load(paths: tuple[Path, ...], steps: float | None) -> list[Run]:
         for run in found:
             step, total = run["curves"].get("global_step", [0])[-1], run["args"]["total_timesteps"]
             if step < total:
-                print(f"unfinished, left out: {run['name']} ({step:,} of {total:,} steps)", file=sys.stderr)
+                print(f"unfinished, left out: {run['name']} ({step:,.0f} of {total:,.0f} steps)", file=sys.stderr)
             else:
                 runs.append(run)
     return runs or sys.exit("error: no run has finished")

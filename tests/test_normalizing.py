@@ -21,6 +21,10 @@ def play(tasks):
     return torch.stack(observations), torch.stack(rewards), torch.stack(mask[:-1])
 
 
+def size(returns):
+    return np.sqrt(np.mean(returns**4) / np.mean(returns**2))
+
+
 def test_running_moments_equal_numpys_over_the_values_that_count():
     moments, values = envs.Moments(3, CPU), 1e9 + torch.randn(5, 7, 4, 2, 3, dtype=torch.float64)
     counted = torch.rand(5, 7, 4) < 0.6
@@ -65,7 +69,7 @@ def test_where_lengths_differ_every_return_loses_one_constant_so_staying_alive_s
     scaled, own = (pg.discounted_returns(x, gamma)[mask].numpy() for x in (rewards, mask.float()))
     (slope, _), residual, *_ = np.polyfit(own, scaled, 1, full=True)
     assert slope > 0.1 and residual < 1e-6
-    assert np.sqrt(np.mean(scaled**2)) == pytest.approx(envs.RETURN_SIZE, rel=0.5)
+    assert size(scaled) == pytest.approx(envs.RETURN_SIZE, rel=0.5)
 
 
 def test_the_size_of_returns_starts_afresh_when_the_first_episode_ends_early():
@@ -77,7 +81,14 @@ def test_the_size_of_returns_starts_afresh_when_the_first_episode_ends_early():
         env.unwrapped.fault = None
     play(tasks)
     _, rewards, mask = play(tasks)
-    assert pg.discounted_returns(rewards, 1)[mask].square().mean().sqrt() == pytest.approx(envs.RETURN_SIZE, rel=0.5)
+    assert size(pg.discounted_returns(rewards, 1)[mask].numpy()) == pytest.approx(envs.RETURN_SIZE, rel=0.5)
+
+
+def test_a_rare_reward_is_not_inflated():
+    tasks = envs.make("FrozenLake-v1", 500, CPU)
+    play(tasks)
+    rewards = play(tasks)[1]
+    assert 0 < tasks.score.mean() < 0.03 and rewards.max() == pytest.approx(envs.RETURN_SIZE, rel=0.05)
 
 
 def test_a_time_limit_that_is_never_reached_changes_nothing():
