@@ -67,11 +67,11 @@ def read_rows(folder: Path) -> list[dict[str, float]]:
     path = folder / "metrics.csv"
     try:
         text = path.read_text("utf-8-sig") if path.exists() else ""
-        rows = list(csv.DictReader(text.splitlines()))
+        rows = list(csv.DictReader(filter(str.strip, text.splitlines()), skipinitialspace=True))
         if rows and not text.endswith("\n") and not list(rows[-1].values())[-1]:
             rows.pop()
         if not all(None not in (*row, *row.values()) and row.keys() >= {"global_step", "score"} for row in rows):
-            raise ValueError("its rows do not have a run's columns")
+            raise ValueError("it needs commas, the columns global_step and score, and rows as long as its header")
         return [{name: float(value or "nan") for name, value in row.items()} for row in rows if row["global_step"]]
     except (ValueError, csv.Error) as error:
         sys.exit(f"error: {path} is damaged or is not ours ({error}); --resume writes a run's afresh")
@@ -97,8 +97,6 @@ def parse_run(text: bytes, path: Path, needs: tuple[str, ...] = ()) -> Run:
 def read_run(folder: Path) -> Run:
     """args.json, with the run's `name`, its `program` and its `curves` by column."""
     path = folder / "args.json"
-    if not path.is_file():
-        sys.exit(f"error: {folder} is not a run folder: it has no args.json")
     run, rows = parse_run(path.read_bytes(), path), read_rows(folder)
     curves = {name: [row[name] for row in rows] for name in (rows or [{}])[0]}
     try:

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from folders import ROOT, SCRIPTS, code_of, kept_sources, read_run
+from folders import ROOT, SCRIPTS, code_of, kept_sources
 from torch import Tensor
 
 sys.path.insert(0, str(ROOT))
@@ -61,7 +61,10 @@ def one_line(module: ModuleType) -> Iterator[None]:
 
 def script_of(folder: Path, path: Path | None) -> ModuleType:
     """The script at `path`, or else the one that a run names. A folder's own copy is run only if the user asks."""
-    name = Path(read_run(folder)["script"]).name + ".py"
+    try:
+        name = Path(torch.load(folder / "checkpoint.pt", "cpu", weights_only=True)["script"]).name + ".py"
+    except Exception as error:
+        sys.exit(f"error: {folder / 'checkpoint.pt'} is missing, damaged or not ours ({type(error).__name__})")
     kept = [source / name for source in kept_sources(folder).values() if (source / name).exists()]
     advice = f"; the code that trained it is --script {shlex.quote(str(kept[-1]))}" if kept else ""
     found = [place for place in (ROOT / name, Path(name)) if place.exists()]

@@ -80,6 +80,15 @@ def test_luck_works_on_a_users_task(env, says, capsys):
     assert says in out and "warning" not in out and (folder / "luck.png").exists()
 
 
+def test_a_checkpoint_alone_is_enough_and_a_foreign_one_is_named(capsys):
+    shutil.copy(train(pg, total_timesteps=1) / "checkpoint.pt", ".")
+    luck.main(luck.Luck(Path(), episodes=2))
+    assert "2 episodes)" in capsys.readouterr().out
+    torch.save({"model": 1}, "checkpoint.pt")
+    with pytest.raises(SystemExit, match=r"checkpoint\.pt is missing, damaged or not ours"):
+        luck.main(luck.Luck(Path()))
+
+
 def test_a_wrapper_whose_state_is_lost_is_named(capsys):
     luck.main(luck.Luck(train(pg, env="my_tasks:Wrapped-v0", total_timesteps=10), episodes=4))
     assert "warning: no checkpoint holds the statistics of NormalizeObservation" in capsys.readouterr().out
