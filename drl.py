@@ -25,6 +25,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, Literal, NamedTuple
 
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # or torch's idle threads spin, and stall any other run
+
 import filelock
 import torch
 import torch.nn.functional as F
@@ -53,8 +55,9 @@ class Args:
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 1  # seeds the weights, the actions and the task
     total_timesteps: Steps | None = None  # None is the paper's budget, or 1e6 on your task
     device: str = "auto"  # cpu, cuda or cuda:N; auto is CUDA when there is one
-    num_threads: Annotated[int, Field(ge=1, le=1024)] = 1  # CPU threads for torch
-    bf16: bool = False  # on a CPU, multiply in bfloat16: about twice as fast if it has the instructions
+    num_threads: Annotated[int, Field(ge=1, le=1024)] = 1  # for torch; the command line gives a paper's task up to 4
+    num_workers: Annotated[int, Field(ge=1, le=1024)] = 1  # processes that share a slow Gymnasium task's copies
+    bf16: bool = False  # on a CPU, and with episodes of at most 256 steps, multiply in bfloat16
     cuda_graph: bool = True  # on CUDA, capture the update once and replay it; turn off to debug
     exp_name: str = Path(__file__).stem  # names the run in its folder and in plots
     run_dir: Path | None = None  # None is runs/{env}__{exp_name}__{seed}__{time}
@@ -134,17 +137,22 @@ def mlp(*sizes: int, gain: float | None = None) -> nn.Sequential:
         linear = Output(inputs, outputs) if is_output else nn.Linear(inputs, outputs)
         nn.init.orthogonal_(linear.weight, gain if is_output else math.sqrt(2))  # type: ignore[arg-type]
         nn.init.zeros_(linear.bias)
-        layers.extend([linear] if is_output else [linear, nn.ReLU()])
+        layers.extend([linear] if is_output else [linear, nn.ReLU(inplace=True)])
     return layers
 
 
-class Patches(nn.Module):
-    """Every 3×3 patch of [B, h, w, C]. With a linear layer, a convolution that is quick on tiny images."""
+class Convolution(nn.Conv2d):
+    """3×3 and unpadded, with a ReLU, on [B, height, width, channels]."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 3)
+        nn.init.orthogonal_(self.weight, math.sqrt(2))  # type: ignore[arg-type]
+        nn.init.zeros_(self.get_parameter("bias"))
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[1:3] == (3, 3):  # its own only patch; unfold's backward pass is slow
-            return x.flatten(1)[:, None, None]
-        return x.unfold(1, 3, 1).unfold(2, 3, 1).flatten(3)
+        if x.shape[1:3] == (3, 3):  # with only one patch it is a linear layer, and quicker as one
+            return F.linear(x.flatten(1), self.weight.flatten(1), self.bias).relu()
+        return super().forward(x.movedim(3, 1)).relu_().movedim(1, 3)
 
 
 class Agent(nn.Module):
@@ -157,7 +165,7 @@ class Agent(nn.Module):
         features = obs_shape[0]
         if len(obs_shape) == 3:
             height, width, channels = obs_shape
-            cnn = [Patches(), mlp(9 * channels, H // 8), Patches(), mlp(9 * (H // 8), H // 4), nn.Flatten()]
+            cnn = [Convolution(channels, H // 8), Convolution(H // 8, H // 4), nn.Flatten()]
             features = (height - 4) * (width - 4) * (H // 4)
         norm = nn.LayerNorm(H) if args.layer_norm else nn.Identity()
         self.encoder = nn.Sequential(*cnn, mlp(features, H), norm)
@@ -238,7 +246,7 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
 
 SCRIPT = Path(__file__).stem
 SETTINGS = TypeAdapter(Args)
-FORMAT = 4
+FORMAT = 5
 ROWS = 250  # logs and checkpoints in a run; a very long one has one for every 2e6 steps
 TASK_SIZES = "num_envs", "total_timesteps"  # for these, None counts as left out
 
@@ -275,7 +283,8 @@ def settle(given: dict[str, Any]) -> Args:
     except ValidationError as error:
         first = error.errors()[0]
         raise RunError(f"{flag(first['loc'][0])} {first['input']!r}: {first['msg']}") from None
-    asked = SETTINGS.dump_python(args, mode="json", exclude={"total_timesteps", "num_threads", "cuda_graph"})
+    may_change = {"total_timesteps", "num_threads", "num_workers", "cuda_graph"}
+    asked = SETTINGS.dump_python(args, mode="json", exclude=may_change)
     for name in asked.keys() & stored.keys():
         if asked[name] != stored[name]:
             raise RunError(f"--resume cannot change {flag(name)}, which was {stored[name]}")
@@ -291,8 +300,8 @@ def flag(name: Any) -> str:
 def build(args: Args, saved: dict[str, Any]) -> tuple[Agent, envs.Batch]:
     """The agent and its task: new, or as the checkpoint `saved` has them."""
     torch.manual_seed(args.seed)  # the run's one random stream, for weights, actions and task
-    rewards = args.noise_scale, args.reward_noise, args.reward_scale
-    tasks = envs.make(args.env, args.num_envs, args.device, *rewards, args.env_kwargs, args.gamma, saved.get("task"))
+    options = args.noise_scale, args.reward_noise, args.reward_scale, args.env_kwargs, args.gamma
+    tasks = envs.make(args.env, args.num_envs, args.device, *options, saved.get("task"), args.num_workers)
     agent = Agent(tasks.obs_shape, tasks.num_actions, args).to(tasks.device)
     if saved:
         agent.load_state_dict(saved["agent"])
@@ -310,7 +319,7 @@ def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
 
 def update(agent: Agent, tasks: envs.Batch, optimizer: torch.optim.Optimizer, args: Args) -> dict[str, Tensor]:
     """Learn from one batch. Nothing is read back to the host, so a CUDA graph can hold it all."""
-    with torch.autocast("cpu", enabled=args.bf16):
+    with torch.autocast("cpu", enabled=args.bf16 and tasks.horizon <= 256):  # its 8 bits cannot sum more steps
         episodes = rollout(agent, tasks)
         loss, logs, _ = compute_loss(agent, episodes, args)
     optimizer.zero_grad()
@@ -461,7 +470,8 @@ def parse(flags: list[str]) -> Args:
     """Flags over their defaults. Those are the task's or the checkpoint's, so three flags are read first."""
 
     def defaults(env: str = Args.env, run_dir: Path | None = None, resume: bool = False) -> Args:
-        return Args(run_dir=run_dir, resume=True) if resume else Args(env=env)
+        threads = min(torch.get_num_threads(), 4) if env in envs.TASKS | envs.IDS else 1  # they pay on a large batch
+        return Args(run_dir=run_dir, resume=True) if resume else Args(env=env, num_threads=threads)
 
     default, _ = tyro.cli(defaults, args=flags, add_help=False, return_unknown_args=True)
     note = f"--env combinatorial has defaults of its own: {envs.defaults('combinatorial')}"

@@ -16,13 +16,16 @@ import ast
 import copy
 import importlib
 import math
+import multiprocessing
 import os
 import random
+import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import accumulate, product
 from numbers import Real
 from typing import Annotated, Any, ClassVar
@@ -34,6 +37,8 @@ import torch
 import torch.nn.functional as F
 import tyro
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector.utils import CloudpickleWrapper
 from pydantic import AfterValidator
 from torch import Tensor, nn
 
@@ -118,9 +123,8 @@ class Batch:
         """Refuse episodes of `steps` if autograd cannot hold a batch of them on the CPU. Return how many steps fit."""
         units = sum(weight.numel() for name, weight in agent.named_parameters() if "bias" in name)
         floats = 2 * units + 4 * math.prod(self.obs_shape)  # for one step of one episode; measured, roughly
-        if len(self.obs_shape) == 3:  # the convolutions' patches and outputs
-            height, width, channels = self.obs_shape
-            floats += 9 * channels * (height - 2) * (width - 2) + units // 10 * (height - 4) * (width - 4)
+        filters = sum(layer.out_channels for layer in agent.modules() if isinstance(layer, nn.Conv2d))
+        floats += filters * math.prod(self.obs_shape[:2])
         step_bytes = 4 * floats * self.num_envs
         free = psutil.virtual_memory().available if self.device.type == "cpu" else sys.maxsize
         if steps * step_bytes > free:
@@ -383,6 +387,7 @@ for env_id, task_name in IDS.items():
 
 MAX_STEPS = 10_000  # an episode of a task that declares no time limit is cut here
 MAX_INPUTS, MAX_ACTIONS = 2**18, 2**16
+Outcome = tuple[np.ndarray, float, bool, dict[str, Any]]  # of one copy's step: observation, reward, over, info
 
 
 @contextmanager
@@ -465,7 +470,7 @@ class Hosted(Batch):
 
     on_device = False
 
-    def __init__(self, env_id: str, num_envs: int, device: torch.device, kwargs: dict[str, Any]) -> None:
+    def __init__(self, env_id: str | EnvSpec, num_envs: int, device: torch.device, kwargs: dict[str, Any]) -> None:
         self.new_copy = lambda: gym.make(env_id, disable_env_checker=True, **kwargs)
         self.copies: list[Any] = [self.new_copy()]  # the rest are made once they are known to fit in memory
         first = self.copies[0]
@@ -497,7 +502,7 @@ class Hosted(Batch):
         self.masks_actions |= "action_mask" in result[1]
         return self.as_array(result[0])
 
-    def step_copy(self, i: int, action: int) -> tuple[np.ndarray, float, bool, dict[str, Any]]:
+    def step_copy(self, i: int, action: int) -> Outcome:
         try:
             result = self.copies[i].step(copy.deepcopy(self.actions[action]))  # a task may edit what it is handed
         except Exception as error:
@@ -555,29 +560,43 @@ class Hosted(Batch):
             if any(map(self.shares_simulator, {0, self.num_actions - 1})):
                 raise TaskError("the task's copies share one simulator: give each its own, or use --num-envs 1")
 
-    def begin(self) -> None:
+    def reset_copies(self, seed: int, seeds: list[int]) -> np.ndarray:
+        """Start each copy from its own seed, and the global generators from `seed`. Return the observations."""
         if len(self.copies) < self.num_envs:
             self.add_copies()
+        with own_randomness(seed, self.device):
+            seed_globals(seed)
+            return np.array([self.reset_copy(i, own_seed).copy() for i, own_seed in enumerate(seeds)])
+
+    def step_copies(self, seed: int, actions: dict[int, int]) -> dict[int, Outcome]:
+        """Step the copies that `actions` names."""
+        outcomes: dict[int, Any] = {}
+        with own_randomness(seed, self.device):
+            for i, action in actions.items():
+                obs, reward, over, info = self.step_copy(i, action)
+                told = {key: info[key] for key in ("score", "noise") if key in info and isinstance(info[key], Real)}
+                outcomes[i] = obs.copy(), reward, over, told  # copies may share the array that they return
+        return outcomes
+
+    def begin(self) -> None:
         # Each episode's seed comes from the run's one stream, so no copy replays another run's, and resuming is exact.
         draws = torch.randint(2**31, (self.num_envs + 1,), generator=self.generator, device=self.device)
         self.seed, *seeds = draws.tolist()
-        with own_randomness(self.seed, self.device):
-            seed_globals(self.seed)
-            first_views = [self.reset_copy(i, seed).copy() for i, seed in enumerate(seeds)]
-        self.views = np.array(first_views, np.float64 if self.flat else np.float32)
+        self.views = self.reset_copies(self.seed, seeds).astype(np.float64 if self.flat else np.float32)
         self.over = np.zeros(self.num_envs, bool)
         self.scores = np.zeros(self.num_envs, np.float32)
         self.score = self.tensor(self.scores)
 
+    def tensor(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values.copy()).to(self.device)  # several times quicker than torch.tensor
+
     def advance(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-        chosen = actions.tolist()
+        playing = {i: action for i, action in enumerate(actions.tolist()) if not self.over[i]}
         rewards, noises = np.zeros((2, self.num_envs), np.float32)
-        with own_randomness(self.seed + self.t, self.device):
-            for i in np.flatnonzero(~self.over).tolist():
-                self.views[i], rewards[i], self.over[i], info = self.step_copy(i, chosen[i])
-                told = {key: info[key] for key in ("score", "noise") if key in info and isinstance(info[key], Real)}
-                self.scores[i] = told.get("score", self.scores[i] + rewards[i])
-                noises[i] = told.get("noise", 0)
+        for i, outcome in self.step_copies(self.seed + self.t, playing).items():
+            self.views[i], rewards[i], self.over[i], told = outcome
+            self.scores[i] = told.get("score", self.scores[i] + rewards[i])
+            noises[i] = told.get("noise", 0)
         if not np.isfinite(rewards).all():
             raise TaskError(f"the task gave a NaN or infinite reward on step {self.t}")
         self.finished = bool(self.over.all())
@@ -599,6 +618,75 @@ class Hosted(Batch):
     def close(self) -> None:
         for env in self.copies:
             env.close()
+
+
+def work(pipe: Any, new_task: Callable[[], Hosted], env: str) -> None:
+    """A worker process: answer (method, arguments) with what its own copies make of them, until the pipe closes."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the run, which then closes the pipe
+    torch.set_num_threads(1)
+    task = None
+    with suppress(EOFError, ConnectionError):
+        while True:
+            method, arguments = pipe.recv()
+            try:
+                with blamed(env):
+                    task = task or new_task()
+                    answer = getattr(task, method)(*arguments)
+            except TaskError as error:
+                answer = error
+            pipe.send(answer)
+    if task:
+        task.close()
+
+
+class Distributed(Hosted):
+    """The same, for a slow task. Of W worker processes, worker w holds copies w, w + W, w + 2W, and so on."""
+
+    def __init__(self, env_id: str, num_envs: int, device: torch.device, kwargs: dict[str, Any], workers: int) -> None:
+        super().__init__(env_id, num_envs, device, kwargs)
+        spec = gym.spec(self.copies[0].spec.id)  # sent whole, since a notebook's task cannot be imported
+        context = multiprocessing.get_context("spawn")
+        self.pipes = []
+        self.workers = []
+        for w in range(workers):
+            new_task = partial(Hosted, spec, len(range(w, num_envs, workers)), torch.device("cpu"), kwargs)
+            pipe, their_end = context.Pipe()
+            self.pipes.append(pipe)
+            self.workers.append(context.Process(target=work, args=(their_end, CloudpickleWrapper(new_task), env_id)))
+            self.workers[-1].daemon = True
+            self.workers[-1].start()
+            their_end.close()
+
+    def ask(self, method: str, seed: int, shares: list[Any]) -> list[Any]:
+        """Every worker's answer for its share. Their seeds lie far apart, so that none repeats another's draws."""
+        try:
+            for w, (pipe, share) in enumerate(zip(self.pipes, shares, strict=True)):
+                pipe.send((method, (seed + w * 2**31 // len(shares), share)))
+            answers = [pipe.recv() for pipe in self.pipes]
+        except (EOFError, ConnectionError):
+            raise TaskError("a worker process died: try the task with --num-workers 1") from None
+        for answer in answers:
+            if isinstance(answer, TaskError):
+                raise answer
+        return answers
+
+    def reset_copies(self, seed: int, seeds: list[int]) -> np.ndarray:
+        W = len(self.pipes)
+        answers = self.ask("reset_copies", seed, [seeds[w::W] for w in range(W)])
+        return np.array([answers[i % W][i // W] for i in range(self.num_envs)])
+
+    def step_copies(self, seed: int, actions: dict[int, int]) -> dict[int, Outcome]:
+        W = len(self.pipes)
+        answers = self.ask("step_copies", seed, [{i // W: actions[i] for i in actions if i % W == w} for w in range(W)])
+        return {i: answers[i % W][i // W] for i in actions}
+
+    def close(self) -> None:
+        for pipe in self.pipes:
+            pipe.close()
+        for worker in self.workers:
+            worker.join(5)  # time to close its copies, unless one hangs
+            worker.kill()
+        super().close()
 
 
 # ---------------------------------------------------------------------------- a user's task, in units that suit Table 1
@@ -706,7 +794,9 @@ class Normalized(Batch):
         if self.channel_axis is None:
             return obs.reshape(self.num_envs, -1).to(torch.float64, copy=True)
         planes = (obs.unsqueeze(3) if obs.ndim == 3 else obs).movedim(1 + self.channel_axis, 1)
-        return F.adaptive_avg_pool2d(planes.float(), list(self.sides)).movedim(1, 3)  # type: ignore[arg-type]
+        if planes.shape[2:] != self.sides:
+            planes = F.adaptive_avg_pool2d(planes.float(), list(self.sides))  # type: ignore[arg-type]
+        return planes.movedim(1, 3).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
     def observe(self) -> Tensor:
         with blamed(self.env):
@@ -884,6 +974,7 @@ def make(
     env_kwargs: Sequence[str | Sequence[str]] = (),
     gamma: float = 1,
     saved: dict[str, Any] | None = None,
+    num_workers: int = 1,
 ) -> Batch:
     """A paper's task by its name, a Gymnasium task by its id, or my_module:MyBatch; arguments are name=value.
 
@@ -898,13 +989,20 @@ def make(
         raise TaskError(f"--reward-noise and --reward-scale are for your own tasks; {env} takes --noise-scale")
     if not papers and noise_scale != 1:
         raise TaskError(f"--noise-scale is for {', '.join(TASKS)}; {env} takes --reward-noise")
+    if kind is not Hosted and num_workers > 1:
+        raise TaskError(f"--num-workers is for Gymnasium tasks; {env} takes --num-threads")
     with blamed(env):
         if papers:
             return kind(num_envs, device, **{"noise_scale": noise_scale} | kwargs)
         seed = torch.initial_seed() % 2**32
         with own_randomness(seed, device):
             seed_globals(seed)
-            task = Hosted(env, num_envs, device, kwargs) if kind is Hosted else kind(num_envs, device, **kwargs)
+            if kind is not Hosted:
+                task = kind(num_envs, device, **kwargs)
+            elif min(num_workers, num_envs) == 1:
+                task = Hosted(env, num_envs, device, kwargs)
+            else:
+                task = Distributed(env, num_envs, device, kwargs, min(num_workers, num_envs))
         return Normalized(env, task, gamma, reward_noise, reward_scale, saved or {})
 
 

@@ -14,8 +14,8 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = ("pg", "drl", "cca", "qca", "hqca", "fqca", "pg_reward_model")
-FORMAT = 4
-MACHINE = ("device", "num_threads", "cuda_graph", "run_dir", "resume")  # settings that are no part of an experiment
+FORMAT = 5
+MACHINE = ("device", "num_threads", "num_workers", "cuda_graph", "run_dir", "resume")  # no part of an experiment
 NO_SOURCE = "unkept"  # the program of a migrated run
 
 Run = dict[str, Any]

@@ -1,9 +1,9 @@
-"""Upgrade runs of earlier releases in place. This file alone knows formats 1 to 3.
+"""Upgrade runs of earlier releases in place. This file alone knows formats 1 to 4.
 
     python benchmark/migrate.py runs
 
 It takes run folders, folders of them, and curves that plot.py saved. Each original checkpoint or file of curves stays
-beside the new one, as checkpoint.format3.pt or curves.jsonl.format3.
+beside the new one, as checkpoint.format4.pt or curves.jsonl.format4.
 """
 
 import csv
@@ -26,13 +26,17 @@ from programs import envs, script
 
 pg = script("pg")
 reward_model = script("pg_reward_model")
+PLACE = "device", "run_dir", "resume"  # settings that are in args.json and not in a checkpoint
 ADDED = {"discount_gradient": True, "explore_coef": 0.0, "explore_steps": 1e7, "max_grad_norm": None, "bf16": False}
+ADDED |= {"num_workers": 1}
 
 
 def upgrade_settings(run: Run) -> Run:
     """The `format`, `script` and `args` of today, for a checkpoint, an args.json or saved curves."""
     name = run["script"]
     args = ADDED | {"exp_name": name} | run["args"]
+    if run["format"] == 4:
+        return {"format": FORMAT, "script": name, "args": args}
     args["env_kwargs"] = list(envs.merge_kwargs(args["env_kwargs"]))
     if args["env"] in envs.TASKS:
         args["reward_scale"] = None
@@ -78,8 +82,29 @@ def upgrade_rows(old: dict[str, Any], horizon: float) -> list[dict[str, float]]:
     return [row | {"episodes": count // horizon} for row, count in zip(rows, steps, strict=True)]
 
 
+def with_convolutions(old: dict[str, Any]) -> dict[str, Any]:
+    """Up to format 4 a convolution was two modules: one cut out patches, and a linear layer read them."""
+    if "encoder.3.0.weight" not in old["agent"]:
+        return old
+    moved = {"encoder.1.0.": "encoder.0.", "encoder.3.0.": "encoder.1.", "encoder.5.": "encoder.3."}
+    moved |= {"encoder.6.": "encoder.4."}
+    weights = {}
+    states = dict(old["optimizer"])
+    for i, (name, weight) in enumerate(old["agent"].items()):
+        if name in ("encoder.1.0.weight", "encoder.3.0.weight"):
+            weight = weight.unflatten(1, (-1, 3, 3))
+            if i in states:
+                states[i] = {key: x.view_as(weight) if x.ndim else x for key, x in states[i].items()}
+        start = next((start for start in moved if name.startswith(start)), "")
+        weights[moved.get(start, "") + name.removeprefix(start)] = weight
+    return old | {"agent": weights, "optimizer": states}
+
+
 def upgrade_checkpoint(old: dict[str, Any]) -> dict[str, Any]:
+    old = with_convolutions(old)
     new = upgrade_settings(old)
+    if old["format"] == 4:
+        return old | new
     args = new["args"]
     papers = args["env"] in envs.TASKS
     envs.task_class(args["env"])  # imports a user's module
@@ -111,14 +136,15 @@ def upgrade_folder(folder: Path) -> str:
         about = {}
         with suppress(OSError, ValueError):  # only the libraries' versions are not in the checkpoint too
             about = json.loads((folder / "args.json").read_bytes())
-        (folder / "args.json").write_text(json.dumps(about | upgrade_settings(old), indent=2))
+        settings = upgrade_settings(old)
+        settings["args"] = {name: about.get("args", {}).get(name) for name in PLACE} | settings["args"]
+        (folder / "args.json").write_text(json.dumps(about | settings, indent=2))
         if new["rows"]:
             with open(folder / "metrics.csv", "w", newline="") as file:
-                table = csv.DictWriter(file, new["rows"][0])
+                table = csv.DictWriter(file, new["rows"][0], extrasaction="ignore")
                 table.writeheader()
                 table.writerows(new["rows"])
-        for name in ("device", "run_dir", "resume"):
-            del new["args"][name]
+        new["args"] = {name: value for name, value in new["args"].items() if name not in PLACE}
         pg.save(folder, new)  # last, so that running again finishes an upgrade that was stopped
     return f"upgraded, a run of {new['script']}.py"
 
@@ -128,7 +154,7 @@ def upgrade_curves(path: Path) -> str:
     oldest = min(run["format"] for run in runs)
     if oldest >= FORMAT:
         return f"format {oldest} already"
-    runs = [run | upgrade_settings(run) | {"program": NO_SOURCE} if run["format"] < FORMAT else run for run in runs]
+    runs = [{"program": NO_SOURCE} | run | upgrade_settings(run) if run["format"] < FORMAT else run for run in runs]
     shutil.copy2(path, f"{path}.format{oldest}")
     path.write_text("".join(json.dumps(run, separators=(",", ":")) + "\n" for run in runs))
     return "upgraded"

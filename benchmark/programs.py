@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from folders import ROOT, SCRIPTS, code_of, kept_sources
+from folders import FORMAT, ROOT, SCRIPTS, code_of, kept_sources
 from torch import Tensor
 
 sys.path.insert(0, str(ROOT))
@@ -26,7 +26,7 @@ def script(name: str | Path) -> ModuleType:
     for path in (Path(name), ROOT / f"{stem}.py", Path(f"{stem}.py")):
         if path.suffix == ".py" and path.is_file():
             module = load(path.resolve())
-            if not hasattr(module, "parse"):
+            if getattr(module, "FORMAT", None) != FORMAT:
                 sys.exit(f"error: {path} is not a script of this release; for a copy of an old one, see CHANGELOG.md")
             return module
     sys.exit(f"error: no script {str(name)!r}: give a path, or one of {', '.join(SCRIPTS)}")
@@ -66,7 +66,8 @@ def script_of(folder: Path, path: Path | None) -> ModuleType:
     except Exception as error:
         sys.exit(f"error: {folder / 'checkpoint.pt'} is missing, damaged or not ours ({type(error).__name__})")
     kept = [source / name for source in kept_sources(folder).values() if (source / name).exists()]
-    advice = f"; the code that trained it is --script {shlex.quote(str(kept[-1]))}" if kept else ""
+    usable = kept and f"FORMAT = {FORMAT}" in code_of(kept[-1].read_bytes())  # a migrated run's code cannot read it
+    advice = f"; the code that trained it is --script {shlex.quote(str(kept[-1]))}" if usable else ""
     found = [place for place in (ROOT / name, Path(name)) if place.exists()]
     if not (path or found):
         sys.exit(f"error: {folder} is from {name}, which is not here: give its path as --script{advice}")

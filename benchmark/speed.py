@@ -15,7 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -49,6 +49,7 @@ class Case(NamedTuple):
     device: str = "cpu"
     graph: bool = False
     bf16: bool = False
+    threads: int = 1
 
 
 def median_time(work: Callable[[], Any], seconds: float, warm_up: int = 1) -> float:
@@ -86,9 +87,18 @@ def flops_per_step(name: str, width: int) -> float:
     return counter.get_total_flops() / (2 * STEPS)
 
 
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Future:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments)
+
+
 def measure(case: Case, seconds: float) -> tuple[float, float]:
     """Steps a second, and peak bytes: the whole process's on the CPU, the tensors' on a GPU."""
-    torch.set_num_threads(1)
+    torch.set_num_threads(case.threads)
     torch.set_flush_denormal(True)
     multiprocessing.set_start_method(None, force=True)  # importing torch-ac sets it, and fails if it is set
     iteration = (
@@ -99,7 +109,7 @@ def measure(case: Case, seconds: float) -> tuple[float, float]:
     speed = STEPS * case.num_envs / median_time(iteration, seconds, warm_up=1 if case.device == "cpu" else 5)
     if case.device == "cuda":
         return speed, torch.cuda.max_memory_allocated()
-    return speed, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return speed, peak_bytes()
 
 
 def cases(options: Speed) -> list[Case]:
@@ -108,7 +118,8 @@ def cases(options: Speed) -> list[Case]:
         return [Case(name, device="cuda", graph=graph) for name in SCRIPTS for graph in (False, True)] + batches
     names = [*SCRIPTS, *PEERS * options.peers]
     plain = [Case(name, width) for width in (128, 64) for name in names]
-    return [*plain, *(Case(name, bf16=True) for name in SCRIPTS), Case("hqca", num_envs=2560)]
+    faster = [Case(name, bf16=True) for name in SCRIPTS] + [Case(name, threads=2) for name in SCRIPTS]
+    return [*plain, *faster, Case("hqca", num_envs=2560)]
 
 
 def main(options: Speed) -> None:
@@ -133,8 +144,7 @@ def main(options: Speed) -> None:
     lines += ["| program | width | batch | steps/s | MFLOP/step | of the limit | peak MiB |", "|---" * 7 + "|"]
     print(*lines, sep="\n", flush=True)
     for case in cases(options):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            measured = pool.submit(measure, case, options.seconds)
+        measured = in_own_process(measure, case, options.seconds)
         if measured.exception():  # one failure must not cost the other figures
             failed = True
             figures = f"failed: {repr(measured.exception())[:200]} | | | "
@@ -142,7 +152,7 @@ def main(options: Speed) -> None:
             speed, memory = measured.result()
             flops = flops_per_step(case.name, case.width)
             figures = f"{speed:,.0f} | {flops / 1e6:.2f} | {speed * flops / rate:.0%} | {memory / 2**20:,.0f}"
-        name = case.name + " (graph)" * case.graph + " --bf16" * case.bf16
+        name = case.name + " (graph)" * case.graph + " --bf16" * case.bf16 + " --num-threads 2" * (case.threads == 2)
         lines.append(f"| {name} | {case.width} | {case.num_envs} | {figures} |")
         print(lines[-1], flush=True)
     if out:

@@ -61,6 +61,10 @@ class Job:
     def experiment(self) -> str:
         return experiment(Path(self.argv[0]).stem, self.args)
 
+    @property
+    def cores(self) -> int:
+        return max(self.args["num_threads"], self.args["num_workers"])  # the agent and its workers take turns
+
     def finished(self) -> bool:
         rows = read_rows(self.folder)
         return bool(rows) and rows[-1]["global_step"] >= self.args["total_timesteps"]
@@ -160,7 +164,7 @@ def give_folders(jobs: list[Job], sweep: Sweep) -> None:
 
 def run_locally(jobs: list[Job], sweep: Sweep) -> None:
     devices = [f"cuda:{gpu}" for gpu in sweep.gpus] or ["cpu"]
-    slots = sweep.jobs or len(sweep.gpus) or max(joblib.cpu_count() // max(job.args["num_threads"] for job in jobs), 1)
+    slots = sweep.jobs or len(sweep.gpus) or max(joblib.cpu_count() // max(job.cores for job in jobs), 1)
     free = [devices[slot % len(devices)] for slot in range(min(slots, len(jobs)))]
     waiting = list(jobs)
     running: dict[subprocess.Popen, tuple[Job, str]] = {}
@@ -191,6 +195,7 @@ def run_on_slurm(jobs: list[Job], sweep: Sweep) -> None:
     import submitit
 
     threads = max(job.args["num_threads"] for job in jobs)
+    needs = {"requeue": True, "cpus-per-task": max(job.cores for job in jobs)}
     executor = submitit.SlurmExecutor(sweep.out / "slurm", max_num_timeout=1000)
     executor.update_parameters(
         job_name="qca",
@@ -202,7 +207,7 @@ def run_on_slurm(jobs: list[Job], sweep: Sweep) -> None:
             f"export PYTHONPATH={shlex.quote(str(ROOT / 'benchmark'))}${{PYTHONPATH:+:$PYTHONPATH}}",
             *(f"export {name}={threads}" for name in THREADS),
         ],
-        additional_parameters={"requeue": True} | dict(option.split("=", 1) for option in sweep.slurm_options),
+        additional_parameters=needs | dict(option.split("=", 1) for option in sweep.slurm_options),
     )
     submitted = executor.submit_array(jobs)
     array = submitted[0].job_id.split("_")[0]

@@ -71,14 +71,14 @@ def test_acting_and_learning_match_torchs_own_convolutions_and_lstm(build):
     agent, tasks, _ = build(pg_reward_model)
     episodes = pg_reward_model.rollout(agent, tasks)
 
-    first, second = agent.encoder[1][0], agent.encoder[3][0]
+    first, second = agent.encoder[:2]
     x = episodes.observations[:-1].flatten(0, 1).permute(0, 3, 1, 2)
-    x = nn.functional.conv2d(x, first.weight.view(2, 3, 3, 3), first.bias).relu()
+    x = nn.functional.conv2d(x, first.weight, first.bias).relu()
     x = nn.functional.conv2d(x, second.weight.view(4, 3, 3, 2).permute(0, 3, 1, 2), second.bias).relu()
     previous_rewards = torch.cat([torch.zeros(1, 8), episodes.rewards[:-1]]).unsqueeze(-1)
     lstm = nn.LSTM(17, 16)
     lstm.load_state_dict({f"{name}_l0": weight for name, weight in agent.lstm.state_dict().items()})
-    states, _ = lstm(torch.cat([agent.encoder[4:](x).view(60, 8, 16), previous_rewards], -1))
+    states, _ = lstm(torch.cat([agent.encoder[2:](x).view(60, 8, 16), previous_rewards], -1))
     torch.testing.assert_close(episodes.log_probs, agent.policy(agent.torso(states)).log_softmax(-1))
 
 
@@ -184,3 +184,25 @@ def test_bf16_keeps_the_gradient_and_leaves_outputs_and_cell_states_in_fp32(scri
         found.append(torch.cat([weight.grad.flatten() for weight in agent.parameters()]))
     assert kinds == {torch.float32} and products == {torch.float32, torch.bfloat16}
     assert (found[1] - found[0]).norm() < 0.05 * found[0].norm()
+
+
+@pytest.mark.parametrize(("steps", "rounded"), [(256, True), (1000, False)])
+def test_bf16_keeps_the_gradient_of_a_long_episode(steps, rounded):
+    """Autocast sums a weight's gradient over the steps in bf16. At 1,500 steps that is off by a third."""
+    found = []
+    for bf16 in (False, True):
+        kwargs = [f"steps={steps}", f"max_episode_steps={steps}"]
+        args = pg.Args(env="my_tasks:Cue-v0", env_kwargs=kwargs, hidden_size=16, num_envs=1, device="cpu", bf16=bf16)
+        agent, tasks = pg.build(args, {})
+        agent.policy[0].weight.data *= 1e-4
+        pg.update(agent, tasks, pg.make_optimizer(agent, args), args)
+        found.append(torch.cat([weight.grad.flatten() for weight in agent.parameters()]))
+    error = (found[1] - found[0]).norm() / found[0].norm()
+    assert error < 0.05 and (error > 0) == rounded
+
+
+def test_the_convolution_is_a_linear_layer_on_every_patch():
+    layer, x = pg.Convolution(2, 3), torch.randn(4, 6, 7, 2)
+    layer.bias.data.normal_()
+    patches = x.unfold(1, 3, 1).unfold(2, 3, 1)
+    torch.testing.assert_close(layer(x), (torch.einsum("bhwcij,ocij->bhwo", patches, layer.weight) + layer.bias).relu())

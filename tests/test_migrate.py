@@ -30,6 +30,9 @@ RUNS = {
     "format-3/hqca-surprise": "pg_reward_model",
     "format-3/pg-picture": "pg",
     "format-3/pg-stopped": "pg",
+    "format-4/hqca": "hqca",
+    "format-4/pg-picture": "pg",
+    "format-4/qca-vector": "qca",
 }
 
 
@@ -38,8 +41,13 @@ def old_run(name):
 
 
 def by_name(saved):
-    """Each weight with its optimiser state."""
-    return {name: [weight, saved["optimizer"].get(i, {})] for i, (name, weight) in enumerate(saved["agent"].items())}
+    """Each weight with its optimiser state, flattened. The encoder's go by their order, as names have moved."""
+    return {
+        f"encoder.{i}" if name.startswith("encoder") else name: [
+            x.flatten() for x in (weight, *saved["optimizer"].get(i, {}).values())
+        ]
+        for i, (name, weight) in enumerate(saved["agent"].items())
+    }
 
 
 @pytest.mark.parametrize(("name", "now"), RUNS.items())
@@ -63,6 +71,19 @@ def test_an_earlier_run_keeps_its_rows_weights_optimiser_and_original_and_goes_o
     longer = metrics(resume(script, folder, total_timesteps=before["args"]["total_timesteps"] + 120))
     assert longer[: len(upgraded)] == upgraded and longer[-1]["global_step"] > before["step"]
     luck.main(luck.Luck(folder, episodes=4))
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if name.startswith("format-4")])
+def test_a_migrated_run_goes_on_as_it_did_in_its_own_release(name):
+    folder = old_run(name)
+    migrate.main((folder,))
+    Path("was").mkdir()
+    shutil.copy(folder / "continued.csv", "was/metrics.csv")
+    expected = metrics("was")
+    resume(programs.script(RUNS[name]), folder, total_timesteps=expected[-1]["global_step"])
+    assert len(expected) > len(metrics(ROOT / "tests" / name)) + 1
+    for was, row in zip(expected, metrics(folder), strict=True):
+        assert row == pytest.approx(was, rel=1e-3, abs=1e-6)
 
 
 def test_batches_since_the_last_row_become_a_row():
@@ -132,6 +153,13 @@ def test_saved_curves_are_upgraded_too(capsys):
     migrate.main((curves,))
     plot.main(plot.Plot((curves,)))
     assert "| CCA | 1 | 2.4e+02 | 0.25 " in capsys.readouterr().out and Path("curves.jsonl.format1").exists()
+
+
+def test_curves_of_format_4_keep_their_program():
+    run = json.loads((ROOT / "tests/format-4/hqca/args.json").read_text())
+    Path("curves.jsonl").write_text(json.dumps(run | {"name": "a", "program": "abc123", "curves": {}}))
+    migrate.main((Path("curves.jsonl"),))
+    assert json.loads(Path("curves.jsonl").read_text())["program"] == "abc123"
 
 
 def test_a_damaged_run_is_named_and_left_alone_and_the_others_are_upgraded(capsys):

@@ -22,7 +22,7 @@ def fake_run(name, scores, total=1000, **settings):
     folder = Path("runs") / name
     folder.mkdir(parents=True)
     args = vars(qca.Args(**settings)) | {"total_timesteps": total}
-    (folder / "args.json").write_text(json.dumps({"format": 4, "script": "qca", "args": args}))
+    (folder / "args.json").write_text(json.dumps({"format": 5, "script": "qca", "args": args}))
     rows = "".join(f"{100 * i},{score}\r\n" for i, score in enumerate(scores, 1))
     (folder / "metrics.csv").write_text("global_step,score\r\n" + rows + "9999,")  # half a row, as after a kill
 
@@ -120,12 +120,12 @@ def test_a_table_that_was_saved_again_reads_the_same(resave):
     ("name", "text"),
     [
         ("runs/a/args.json", '{"lr": 0.1}'),
-        ("runs/a/args.json", '{"format": 4, "scr'),
+        ("runs/a/args.json", '{"format": 5, "scr'),
         ("runs/a/args.json", "[]"),
         ("runs/a/metrics.csv", "epoch,loss\n1,2\n"),
         ("runs/a/metrics.csv", "global_step;score\n1;2\n"),
         ("runs/a/metrics.csv", "global_step,score\n1\n2,3\n"),
-        ("saved.jsonl", '{"format": 4, "scr'),
+        ("saved.jsonl", '{"format": 5, "scr'),
         ("saved.jsonl", '{"text": "a corpus"}'),
     ],
 )

@@ -173,3 +173,11 @@ def test_the_gradient_is_clipped_only_when_asked(build):
         logged = pg.update(agent, tasks, pg.make_optimizer(agent, args), args)["grad_norm"].item()
         used = torch.cat([weight.grad.flatten() for weight in agent.parameters()]).norm().item()
         assert logged > 0.1 and used == pytest.approx(limit or logged, rel=1e-3)
+
+
+@pytest.mark.parametrize(("cores", "threads"), [(1, 1), (2, 2), (64, 4)])
+def test_the_command_line_gives_a_papers_task_the_threads_that_pay(cores, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+    assert pg.parse([]).num_threads == pg.parse(["--env", "HVKTD-v0"]).num_threads == threads
+    assert pg.parse(["--env", "CartPole-v1"]).num_threads == pg.parse(["--num-threads", "1"]).num_threads == 1
+    assert pg.Args().num_threads == 1  # a caller may have loaded torch first, whose threads then spin

@@ -103,6 +103,12 @@ def test_a_copy_with_its_own_envs_trains_on_a_users_batch_beside_one_of_ours():
     luck.main(luck.Luck(theirs, path, episodes=2))
 
 
+def test_a_job_asks_for_a_core_for_each_thread_or_worker():
+    scripts = "pg", "drl --num-threads 2", "qca --num-threads 2 --num-workers 3"
+    jobs = sweep.plan(sweep.Sweep(scripts, ("CartPole-v1",), (1,)), [])
+    assert [job.cores for job in jobs] == [1, 2, 3]
+
+
 def test_sigterm_ends_the_jobs_and_a_job_holds_numpys_threads():
     process = subprocess.Popen([*COMMAND, "--scripts", "pg", "--total-timesteps", "1e7"], stderr=subprocess.PIPE)
     while process.poll() is None and not list(Path("out").glob("*/args.json")):
