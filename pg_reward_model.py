@@ -1,6 +1,8 @@
 """Policy gradient on a model's rewards. Not in "Quantile Credit Assignment": this is the baseline to beat.
 
-    ∇V = E Σ_t γ^t ∇log π(A_t | X_t) (Ẑ_t − V(X_t)),  Ẑ_t the return of predicted rewards
+    ∇V = E Σ_t γ^t ∇log π(A_t | X_t) (Z_t − β (Z_t − Ẑ_t) − V(X_t))
+
+Ẑ_t is the return of predicted rewards, and β in [0, 1] is the slope of Z − V on Z − Ẑ in the batch.
 
 The idea is that of "Reward Estimation for Variance Reduction in Deep Reinforcement Learning" (Romoff et al., 2018).
 
@@ -77,8 +79,8 @@ class Args:
     ent_coef: Size = 0.01  # entropy cost
     explore_coef: Size = 0.0  # further entropy cost at the start of a run; not in the paper
     explore_steps: Steps = 1e7  # it falls in a straight line to 0 at this step
-    vf_coef: Size = 0.01  # forward baseline cost
-    reward_coef: Size = 0.01  # reward model cost
+    vf_coef: Size = 0.1  # forward baseline cost
+    reward_coef: Size = 0.1  # reward model cost
 
     def __init__(self, **given: Any) -> None:
         vars(self).update(vars(settle(given)))
@@ -154,8 +156,8 @@ class Agent(nn.Module):
         self.policy = mlp(2 * H, num_actions, gain=0.01)
         self.value = mlp(2 * H, 1, gain=1)
         self.step = nn.Buffer(torch.zeros(()), persistent=False)  # a tensor, so that a CUDA graph sees it
-        self.reward_model = mlp(H + 2 * math.prod(obs_shape), H, num_actions, gain=0)
-        self.error_model = mlp(H + 2 * math.prod(obs_shape), H, num_actions, gain=0)
+        self.phases = mlp(2 * math.prod(obs_shape), H, gain=30)
+        self.reward_model = mlp(2 * H + 2 * math.prod(obs_shape), H, H, num_actions, gain=0)
 
 
 class Episodes(NamedTuple):
@@ -198,18 +200,18 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
     taken = F.one_hot(actions, probs.shape[-1]).to(probs.dtype)  # [T, B, A]
     returns = discounted_returns(rewards, args.gamma)
 
-    # The model predicts each reward from its step. It takes the state as given, and does not move it.
+    # The model predicts each reward from its step. Its loss trains the state too, to recall what a reward needs.
     views = observations.flatten(2)
-    transitions = torch.cat([states.detach(), views[:-1], views[1:]], -1)
-    error = mask * (rewards - (taken * agent.reward_model(transitions)).sum(-1))
-    # Least squares, weighted by the error's expected size, or noisy steps would drown a rare reward on
-    # a quiet one. The detaches give each model its own target: the mean reward, and the mean |error|.
-    size = 0.1 + F.softplus((taken * agent.error_model(transitions)).sum(-1))
-    reward_loss = error.square() / size.detach() + error.detach().abs() / size + size.log()
-    # What the model cannot explain is luck, so Z − baseline is Ẑ − V. V's loss must not move the model.
-    baseline = values + discounted_returns(error.detach(), args.gamma)
+    moves = torch.cat([views[:-1], views[1:]], -1)
+    waves = agent.phases(moves).sin()  # with these it soon tells similar views apart
+    predictions = 0.1 * agent.reward_model(torch.cat([states, moves, waves], -1))  # slowed, to jitter less
+    error = mask * (rewards - (taken * predictions).sum(-1))
+    # The errors are luck only as far as they show in Z − V. The rest are the model's own mistakes.
+    luck = discounted_returns(error.detach(), args.gamma)  # Z − Ẑ; V's loss must not move the model
+    share = masked_mean(luck * (returns - values.detach()), mask) / (masked_mean(luck.square(), mask) + 1e-12)  # β
+    baseline = values + share.clamp(0, 1) * luck
     logs = {"value_loss": masked_mean((returns - baseline).square(), mask)}
-    logs["reward_loss"] = masked_mean(reward_loss, mask)
+    logs["reward_loss"] = masked_mean(error.square(), mask)
 
     advantage = (returns - baseline).detach()  # a weight on ∇log π, whose loss must not move the baseline
     t = torch.arange(len(rewards), device=rewards.device).unsqueeze(1)

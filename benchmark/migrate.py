@@ -26,6 +26,7 @@ from programs import envs, script
 
 pg = script("pg")
 reward_model = script("pg_reward_model")
+ACTOR = "encoder", "lstm", "torso", "policy", "value"
 PLACE = "device", "run_dir", "resume"  # settings that are in args.json and not in a checkpoint
 ADDED = {"discount_gradient": True, "explore_coef": 0.0, "explore_steps": 1e7, "max_grad_norm": None, "bf16": False}
 ADDED |= {"num_workers": 1}
@@ -100,26 +101,46 @@ def with_convolutions(old: dict[str, Any]) -> dict[str, Any]:
     return old | {"agent": weights, "optimizer": states}
 
 
-def upgrade_checkpoint(old: dict[str, Any]) -> dict[str, Any]:
-    old = with_convolutions(old)
-    new = upgrade_settings(old)
-    if old["format"] == 4:
-        return old | new
-    args = new["args"]
+def with_task_and_rows(old: dict[str, Any], args: dict[str, Any]) -> dict[str, Any]:
+    """What format 4 added to a checkpoint, and what it kept."""
+    new = {name: old[name] for name in ("agent", "optimizer", "rng", "step")}
     papers = args["env"] in envs.TASKS
     envs.task_class(args["env"])  # imports a user's module
     kwargs = envs.parse_kwargs(args["env_kwargs"])
     new["task"] = {} if papers else fixed_inputs(envs.Hosted(args["env"], 1, torch.device("cpu"), kwargs).space)
     tasks = envs.make(args["env"], 1, "cpu", env_kwargs=args["env_kwargs"], saved=new["task"])
     new["rows"] = upgrade_rows(old, tasks.horizon if papers else math.nan)  # a Gymnasium task's were not counted
-    new |= {name: old[name] for name in ("agent", "optimizer", "rng", "step")}
-    if new["script"] != old["script"]:
-        torch.manual_seed(args["seed"])  # format 1 has no error_model, which starts afresh
-        agent = reward_model.Agent(tasks.obs_shape, tasks.num_actions, reward_model.Args(**args | {"resume": False}))
-        new["agent"] = {name: old["agent"].get(name, weight) for name, weight in agent.state_dict().items()}
-        states = {name: old["optimizer"].get(i) for i, name in enumerate(old["agent"])}
-        new["optimizer"] = {i: states[name] for i, name in enumerate(new["agent"]) if states.get(name)}
     return new
+
+
+def with_waves(old: dict[str, Any]) -> dict[str, Any]:
+    """Today's reward model, set to predict what the old one did. Its optimiser state starts afresh.
+
+    Up to format 4 the model had one hidden layer and no waves, and networks that are now gone stood beside it.
+    """
+    weights = old["agent"]
+    first = weights["reward_model.0.weight"]
+    width, inputs = first.shape
+    torch.manual_seed(old["args"]["seed"])
+    phases = reward_model.mlp(inputs - width, width, gain=30).state_dict(prefix="phases.")
+    model = {
+        "reward_model.0.weight": F.pad(first, (0, width)),
+        "reward_model.0.bias": weights["reward_model.0.bias"],
+        "reward_model.2.weight": torch.eye(width),
+        "reward_model.2.bias": torch.zeros(width),
+        "reward_model.4.weight": 10 * weights["reward_model.2.weight"],
+        "reward_model.4.bias": 10 * weights["reward_model.2.bias"],
+    }
+    actor = {name: weight for name, weight in weights.items() if name.startswith(ACTOR)}  # the first, in every script
+    states = {i: state for i, state in old["optimizer"].items() if i < len(actor)}
+    return {"agent": actor | phases | model, "optimizer": states}
+
+
+def upgrade_checkpoint(old: dict[str, Any]) -> dict[str, Any]:
+    old = with_convolutions(old)
+    new = upgrade_settings(old)
+    new = old | new if old["format"] == 4 else new | with_task_and_rows(old, new["args"])
+    return new | with_waves(new) if new["script"] == "pg_reward_model" else new
 
 
 def upgrade_folder(folder: Path) -> str:

@@ -21,7 +21,7 @@ COMMON = {"pg_coef": ACTOR, "ent_coef": ACTOR, "explore_coef": ACTOR, "vf_coef":
 QUANTILE = COMMON | {"quantile_coef": TRUNK | {"critic"}}
 MOVES = {
     pg: COMMON,
-    pg_reward_model: COMMON | {"reward_coef": {"reward_model", "error_model"}},
+    pg_reward_model: COMMON | {"reward_coef": TRUNK | {"phases", "reward_model"}},
     drl: QUANTILE,
     qca: QUANTILE,
     hqca: QUANTILE | {"hindsight_coef": {"backward_lstm", "tau_network"}},
@@ -48,7 +48,7 @@ def test_the_defaults_are_table_1_and_appendix_d(script):
     critic = {"num_quantiles": 5, "kappa": 1, "quantile_coef": 0.1, "action_scale": 1}
     paper |= {
         "pg": {},
-        "pg_reward_model": {"vf_coef": 0.01},
+        "pg_reward_model": {},
         "cca": {"vf_coef": 0.01, "residual_coef": 0.01, "classifier_coef": 0.005, "independence_coef": 100},
         "hqca": critic | {"num_quantiles": 10, "hindsight_coef": 0.01},
     }.get(script.__name__, critic)
@@ -146,7 +146,7 @@ def test_with_qcas_level_and_no_hindsight_loss_hqcas_gradients_are_qcas(build, m
 
 
 def test_the_reward_model_finds_each_actions_mean_reward_under_skewed_noise(build):
-    """A median would be −2 for the first action, and a mean weighted by each sample's own error lower than 0 too."""
+    """A median would be −2 for the first action."""
     agent, _, args = build(pg_reward_model, vf_coef=0, reward_coef=1)
     actions, rewards = torch.tensor([[0, 0, 0, 0, 1]]), torch.tensor([[-2.0, -2, -2, 6, 1]])
     policy = torch.zeros(1, 5, 4), torch.zeros(1, 5)
@@ -158,6 +158,16 @@ def test_the_reward_model_finds_each_actions_mean_reward_under_skewed_noise(buil
         loss.backward()
         optimizer.step()
     assert estimates["advantage"][0].tolist() == pytest.approx([0, 0, 0, 0, 1], abs=0.05)  # V is 0
+
+
+def test_on_a_task_without_luck_the_reward_models_own_mistakes_leave_the_advantage_as_pgs(build):
+    agent, _, args = build(pg_reward_model)
+    agent.reward_model[-1].bias.data = torch.tensor([30.0, -30, 0, 0])  # predictions of ±3, where nothing is paid
+    actions, rewards = torch.randint(2, (1, 4000)), torch.zeros(1, 4000)
+    values = torch.randn(1, 4000)
+    seen = torch.zeros(2, 4000, 75), torch.zeros(1, 4000, 16), torch.zeros(1, 4000, 4)
+    e = pg_reward_model.Episodes(*seen, values, actions, rewards, actions >= 0)
+    torch.testing.assert_close(pg_reward_model.compute_loss(agent, e, args)[2]["advantage"], -values, atol=0.1, rtol=0)
 
 
 def test_with_the_detaches_rmsprop_cancels_the_hindsight_and_classifier_costs():

@@ -33,6 +33,7 @@ RUNS = {
     "format-4/hqca": "hqca",
     "format-4/pg-picture": "pg",
     "format-4/qca-vector": "qca",
+    "format-4/reward-model": "pg_reward_model",
 }
 
 
@@ -57,9 +58,9 @@ def test_an_earlier_run_keeps_its_rows_weights_optimiser_and_original_and_goes_o
     migrate.main((folder,))
     assert (folder / f"checkpoint.{name[:8].replace('-', '')}.pt").read_bytes() == original
     old, new = by_name(before), by_name(checkpoint(folder))
-    assert {key.split(".")[0] for key in new.keys() - old.keys()} <= {"error_model"}  # format 1 had none
+    assert {key.split(".")[0] for key in new.keys() - old.keys()} <= {"phases", "reward_model"}
     assert old.keys() == new.keys() or now == "pg_reward_model"
-    kept = old.keys() & new.keys()
+    kept = {key for key in old.keys() & new.keys() if not key.startswith("reward_model")}  # which has its own test
     torch.testing.assert_close({key: new[key] for key in kept}, {key: old[key] for key in kept}, rtol=0, atol=0)
     upgraded = metrics(folder)
     assert all(was.items() <= row.items() for was, row in zip(rows, upgraded, strict=False))
@@ -73,7 +74,7 @@ def test_an_earlier_run_keeps_its_rows_weights_optimiser_and_original_and_goes_o
     luck.main(luck.Luck(folder, episodes=4))
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if name.startswith("format-4")])
+@pytest.mark.parametrize("name", ["format-4/hqca", "format-4/pg-picture", "format-4/qca-vector"])
 def test_a_migrated_run_goes_on_as_it_did_in_its_own_release(name):
     folder = old_run(name)
     migrate.main((folder,))
@@ -84,6 +85,19 @@ def test_a_migrated_run_goes_on_as_it_did_in_its_own_release(name):
     assert len(expected) > len(metrics(ROOT / "tests" / name)) + 1
     for was, row in zip(expected, metrics(folder), strict=True):
         assert row == pytest.approx(was, rel=1e-3, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", [name for name, now in RUNS.items() if now == "pg_reward_model"])
+def test_a_migrated_reward_model_predicts_what_it_did(name):
+    folder, script = old_run(name), programs.script("pg_reward_model")
+    weights = [weight for key, weight in checkpoint(folder)["agent"].items() if key.startswith("reward_model")]
+    migrate.main((folder,))
+    args, agent, tasks = programs.load_agent(folder, script)
+    e = script.rollout(agent, tasks)
+    steps = torch.cat([e.states, e.observations[:-1].flatten(2), e.observations[1:].flatten(2)], -1)
+    was = F.linear(F.linear(steps, *weights[:2]).relu(), *weights[2:]).gather(-1, e.actions.unsqueeze(-1)).squeeze(-1)
+    assert was.square().mean() > 1e-6
+    assert script.compute_loss(agent, e._replace(rewards=was), args)[1]["reward_loss"] < 1e-12
 
 
 def test_batches_since_the_last_row_become_a_row():
@@ -136,7 +150,7 @@ def test_a_migrated_sweep_is_found_again_and_plotted_under_honest_names(capsys):
     shutil.copytree(ROOT / "tests/format-3/hqca-surprise", folder / "surprise")
     migrate.main((folder,))
     flags = "--optimizer adam --learning-rate 1e-3 --layer-norm --hidden-size 8 --num-envs 2 --total-timesteps 240"
-    scripts = "hqca --action-scale 0.2", "pg_reward_model --vf-coef 0.01"
+    scripts = "hqca --action-scale 0.2", "pg_reward_model --vf-coef 0.01 --reward-coef 0.01"
     sweep.main(sweep.Sweep(scripts, ("rktd",), (1,), out=folder), flags.split())
     assert "2 runs, 2 finished already" in capsys.readouterr().out
     plot.main(plot.Plot((folder,)))

@@ -19,6 +19,7 @@ class Oracle:
     def __init__(self, agent, args):
         self.weights = {name: weight.double().numpy() for name, weight in agent.state_dict().items()}
         self.args = args
+        self.share, self.regressed = 0, []  # the reward model's β, and the pairs that it is the slope of
 
     def mlp(self, name, x, output=True):
         layers = [key.removesuffix("weight") for key in self.weights if key.startswith(name) and "weight" in key]
@@ -58,12 +59,10 @@ class Oracle:
         huber = np.where(abs(errors) < kappa, errors**2 / 2, kappa * (abs(errors) - kappa / 2))
         return (abs(levels - (errors < 0)) * huber / kappa).sum()
 
-    def surprises(self, views, states, actions, rewards):
-        """Each reward's error, and the model's loss on it."""
-        steps = [np.r_[state, views[t], views[t + 1]] for t, state in enumerate(states)]
-        errors = rewards - [self.mlp("reward_model", step)[a] for step, a in zip(steps, actions, strict=True)]
-        sizes = 0.1 + softplus([self.mlp("error_model", step)[a] for step, a in zip(steps, actions, strict=True)])
-        return errors, errors**2 / sizes + abs(errors) / sizes + np.log(sizes)
+    def errors(self, views, states, actions, rewards):
+        moves = [np.r_[views[t], views[t + 1]] for t in range(len(states))]
+        steps = [np.r_[x, move, np.sin(self.mlp("phases", move))] for x, move in zip(states, moves, strict=True)]
+        return rewards - [self.mlp("reward_model", step)[a] / 10 for step, a in zip(steps, actions, strict=True)]
 
     def episode(self, name, views, actions, rewards):
         """Each step's losses, before their costs."""
@@ -77,9 +76,10 @@ class Oracle:
             z, baseline = discounts @ rewards[t:], value
             losses = {"value_loss": (z - value) ** 2, "entropy": -pi @ log_pi}
             if name == "pg_reward_model":
-                errors, model_losses = self.surprises(views, states, actions, rewards)
-                z = discounts @ (rewards - errors)[t:]
-                losses |= {"value_loss": (z - value) ** 2, "reward_loss": model_losses[t]}
+                errors = self.errors(views, states, actions, rewards)
+                self.regressed.append((discounts @ errors[t:], z - value))
+                z -= self.share * discounts @ errors[t:]
+                losses |= {"value_loss": (z - value) ** 2, "reward_loss": errors[t] ** 2}
             if name == "cca":
                 informed = np.r_[state, self.hindsight(states, rewards, t)]
                 baseline = value + self.mlp("residual", informed)[0]
@@ -124,10 +124,19 @@ def test_the_whole_loss_and_each_of_its_terms(script, settings, build):
     tasks.observe = lambda: views.append(observe()) or views[-1]
     e = script.rollout(agent, tasks)
     assert not e.mask.all()
-    oracle, steps = Oracle(agent, args), []
+    oracle, episodes = Oracle(agent, args), []
     for b, length in enumerate(e.mask.sum(0)):
         episode = torch.stack(views)[:, b].double(), e.actions[:length, b], e.rewards[:length, b].double()
-        steps += oracle.episode(script.__name__, *(x.numpy() for x in episode))
+        episodes.append([x.numpy() for x in episode])
+
+    def all_steps():
+        return [step for episode in episodes for step in oracle.episode(script.__name__, *episode)]
+
+    steps = all_steps()
+    if oracle.regressed:
+        x, y = np.array(oracle.regressed).T
+        oracle.share = np.linalg.lstsq(x[:, None], y)[0].clip(0, 1).item()
+        steps = all_steps()
     expected = {name: np.mean([step[name] for step in steps]) for name in steps[0]}
     costs = {"policy_loss": 1.3, "value_loss": 0.7, "entropy": -(0.2 + 0.3 * 0.75)}
     total = sum((costs.get(name) or ARGS[name.replace("loss", "coef")]) * x for name, x in expected.items())
