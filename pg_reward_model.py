@@ -61,7 +61,7 @@ class Args:
     device: str = "auto"  # cpu, cuda or cuda:N; auto is CUDA when there is one
     num_threads: Annotated[int, Field(ge=1, le=1024)] = 1  # for torch; the command line gives a paper's task up to 4
     num_workers: Annotated[int, Field(ge=1, le=1024)] = 1  # processes that share a slow Gymnasium task's copies
-    bf16: bool = False  # on a CPU, and with episodes of at most 256 steps, multiply in bfloat16
+    bf16: bool = False  # on a CPU, multiply in bfloat16; for episodes of at most 256 steps
     cuda_graph: bool = True  # on CUDA, capture the update once and replay it; turn off to debug
     exp_name: str = Path(__file__).stem  # names the run in its folder and in plots
     run_dir: Path | None = None  # None is runs/{env}__{exp_name}__{seed}__{time}
@@ -119,7 +119,7 @@ def mlp(*sizes: int, gain: float | None = None) -> nn.Sequential:
         linear = Output(inputs, outputs) if is_output else nn.Linear(inputs, outputs)
         nn.init.orthogonal_(linear.weight, gain if is_output else math.sqrt(2))  # type: ignore[arg-type]
         nn.init.zeros_(linear.bias)
-        layers.extend([linear] if is_output else [linear, nn.ReLU(inplace=True)])
+        layers.extend([linear] if is_output else [linear, nn.ReLU()])
     return layers
 
 
@@ -268,7 +268,7 @@ def settle(given: dict[str, Any]) -> Args:
     except ValidationError as error:
         first = error.errors()[0]
         raise RunError(f"{flag(first['loc'][0])} {first['input']!r}: {first['msg']}") from None
-    may_change = {"total_timesteps", "num_threads", "num_workers", "cuda_graph"}
+    may_change = {"total_timesteps", "num_threads", "num_workers", "bf16", "cuda_graph"}
     asked = SETTINGS.dump_python(args, mode="json", exclude=may_change)
     for name in asked.keys() & stored.keys():
         if asked[name] != stored[name]:
@@ -304,7 +304,7 @@ def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
 
 def update(agent: Agent, tasks: envs.Batch, optimizer: torch.optim.Optimizer, args: Args) -> dict[str, Tensor]:
     """Learn from one batch. Nothing is read back to the host, so a CUDA graph can hold it all."""
-    with torch.autocast("cpu", enabled=args.bf16 and tasks.horizon <= 256):  # its 8 bits cannot sum more steps
+    with torch.autocast("cpu", enabled=args.bf16):
         episodes = rollout(agent, tasks)
         loss, logs, _ = compute_loss(agent, episodes, args)
     optimizer.zero_grad()
@@ -395,6 +395,8 @@ def train(args: Args) -> Path:
         torch.set_flush_denormal(True)  # a confident policy's gradients underflow, which slows a CPU
         agent, tasks = build(args, saved)
         stack.callback(tasks.close)
+        if args.bf16 and tasks.horizon > 256:  # its 8 bits cannot sum more steps' gradients
+            raise RunError("--bf16 needs a time limit of 256 steps or fewer: give --no-bf16, or max_episode_steps")
         total = math.ceil(args.total_timesteps or tasks.budget)
         args = replace(args, total_timesteps=total, num_envs=tasks.num_envs, device=str(tasks.device), run_dir=folder)
         optimizer = make_optimizer(agent, args)

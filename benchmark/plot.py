@@ -183,7 +183,8 @@ def main(plot: Plot) -> None:
     colours = choose_colours([name for methods in panels.values() for name in methods])
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(6 * columns, 4 * rows), layout="constrained")
+    height = 3.4 + 0.15 * max(map(len, panels.values()))  # with room for the legend below
+    figure = Figure(figsize=(6 * columns, height * rows), layout="constrained")
     print("| task | method | seeds | steps | final score | steps to solve |\n|---|---|---|---|---|---|")
     first: dict[str, Any] = {}  # variants of one task share a scale
     for i, ((env, title), methods) in enumerate(sorted(panels.items()), 1):

@@ -1,6 +1,6 @@
 """Steps a second and peak memory on RKTD, beside two peers and the machine's limit.
 
-    python benchmark/speed.py          # the CPU, one thread
+    python benchmark/speed.py          # the CPU
     python benchmark/speed.py --gpu    # the GPU tests, then eager against captured, at several batch sizes
 
 The limit is the measured fp32 matrix-multiply rate over the matrix-multiply FLOPs of one step, forward and backward.
@@ -151,7 +151,8 @@ def main(options: Speed) -> None:
         else:
             speed, memory = measured.result()
             flops = flops_per_step(case.name, case.width)
-            figures = f"{speed:,.0f} | {flops / 1e6:.2f} | {speed * flops / rate:.0%} | {memory / 2**20:,.0f}"
+            share = speed * flops / (rate * case.threads)
+            figures = f"{speed:,.0f} | {flops / 1e6:.2f} | {share:.0%} | {memory / 2**20:,.0f}"
         name = case.name + " (graph)" * case.graph + " --bf16" * case.bf16 + " --num-threads 2" * (case.threads == 2)
         lines.append(f"| {name} | {case.width} | {case.num_envs} | {figures} |")
         print(lines[-1], flush=True)

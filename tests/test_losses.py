@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 
 import pytest
 import torch
-from conftest import checkpoint, train
+from conftest import checkpoint, resume, train
 from torch import nn
 
 import cca
@@ -196,19 +196,21 @@ def test_bf16_keeps_the_gradient_and_leaves_outputs_and_cell_states_in_fp32(scri
     assert (found[1] - found[0]).norm() < 0.05 * found[0].norm()
 
 
-@pytest.mark.parametrize(("steps", "rounded"), [(256, True), (1000, False)])
-def test_bf16_keeps_the_gradient_of_a_long_episode(steps, rounded):
+def test_bf16_keeps_the_gradient_of_its_longest_episode_and_refuses_a_longer_one():
     """Autocast sums a weight's gradient over the steps in bf16. At 1,500 steps that is off by a third."""
     found = []
     for bf16 in (False, True):
-        kwargs = [f"steps={steps}", f"max_episode_steps={steps}"]
+        kwargs = ["steps=256", "max_episode_steps=256"]
         args = pg.Args(env="my_tasks:Cue-v0", env_kwargs=kwargs, hidden_size=16, num_envs=1, device="cpu", bf16=bf16)
         agent, tasks = pg.build(args, {})
         agent.policy[0].weight.data *= 1e-4
         pg.update(agent, tasks, pg.make_optimizer(agent, args), args)
         found.append(torch.cat([weight.grad.flatten() for weight in agent.parameters()]))
-    error = (found[1] - found[0]).norm() / found[0].norm()
-    assert error < 0.05 and (error > 0) == rounded
+    assert 0 < (found[1] - found[0]).norm() < 0.05 * found[0].norm()
+    folder = train(pg, env="CartPole-v1", env_kwargs=["max_episode_steps=256"], bf16=True, total_timesteps=1)
+    assert not checkpoint(resume(pg, folder, bf16=False, total_timesteps=200))["args"]["bf16"]
+    with pytest.raises(pg.RunError, match="--bf16 needs a time limit of 256"):
+        train(pg, env="CartPole-v1", env_kwargs=["max_episode_steps=257"], bf16=True)
 
 
 def test_the_convolution_is_a_linear_layer_on_every_patch():

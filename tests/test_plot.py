@@ -164,3 +164,11 @@ def test_each_variant_has_its_name_in_the_legend_as_text_and_a_colour_of_its_own
     names = [text.get_text().strip().removesuffix(", n=1") for text in legend.get_texts()]
     assert names == ["QCA kappa=0", "_mixed", r"\$a_\$", "QCA kappa=3"]
     assert len({line.get_color() for line in legend.get_lines()}) == 4
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_long_legend_leaves_room_for_the_curves():
+    for i in range(40):
+        fake_run(str(i), [0] * 10, kappa=i, learning_rate=i, ent_coef=i / 7)
+    plot.main(plot.Plot((Path("runs"),)))  # matplotlib warns when the axes collapse
+    assert Image.open("curves.png").height > 800

@@ -40,7 +40,7 @@ def test_a_run_writes_its_settings_source_and_rows(script, env, capsys):
         assert (folder / "source/0" / name).read_bytes() == (ROOT / name).read_bytes()
     assert {"episodic_return", "score", "variance_ratio", "entropy", "value_loss"} < last.keys()
     assert last["global_step"] == checkpoint(folder)["step"] >= 600
-    assert (last["variance_ratio"] == 1) == (script is pg)
+    assert all(row["variance_ratio"] == 1 for row in metrics(folder)) == (script is pg)
     board = EventAccumulator(str(folder)).Reload()
     assert {"charts/SPS", "losses/policy_loss"} < set(board.Tags()["scalars"])
     assert b"|seed|`3`|" in board.Tensors("hyperparameters/text_summary")[0].tensor_proto.string_val[0]
@@ -111,7 +111,8 @@ def test_a_killed_process_resumes_to_the_unbroken_run(how):
         time.sleep(0.01)
     process.send_signal(how)
     assert "Traceback" not in process.communicate()[1] and process.returncode != 0
-    assert_same_run(resume(hqca, "killed"), train(hqca, total_timesteps=4800))
+    threads = checkpoint("killed")["args"]["num_threads"]  # the command line's choice
+    assert_same_run(resume(hqca, "killed"), train(hqca, total_timesteps=4800, num_threads=threads))
 
 
 def test_a_kill_while_saving_leaves_the_checkpoint_before(monkeypatch):
