@@ -26,4 +26,5 @@ if __name__ == "__main__":
     for path in sorted(ROOT.glob("benchmark/results/*.jsonl")):
         print(f"\n{path.name}")
         folder = ROOT / ("docs" if path.stem in DRAWN else "runs/figures")
-        plot.main(plot.Plot((path,), folder / f"{path.stem}.png", goal=0.9 if "lottery" in path.stem else None))
+        goal = 0.9 if path.stem.startswith(("lottery", "bf16")) else None
+        plot.main(plot.Plot((path,), folder / f"{path.stem}.png", goal=goal))
