@@ -40,7 +40,11 @@ def test_a_run_writes_its_settings_source_and_rows(script, env, capsys):
         assert (folder / "source/0" / name).read_bytes() == (ROOT / name).read_bytes()
     assert {"episodic_return", "score", "variance_ratio", "entropy", "value_loss"} < last.keys()
     assert last["global_step"] == checkpoint(folder)["step"] >= 600
-    assert all(row["variance_ratio"] == 1 for row in metrics(folder)) == (script is pg)
+    as_pg = [row["variance_ratio"] == 1 for row in metrics(folder)]
+    if script.__name__ == "pg_reward_model":  # a batch in which β is 0 has PG's advantage
+        assert not all(as_pg)
+    else:
+        assert set(as_pg[1:]) == {script is pg}
     board = EventAccumulator(str(folder)).Reload()
     assert {"charts/SPS", "losses/policy_loss"} < set(board.Tags()["scalars"])
     assert b"|seed|`3`|" in board.Tensors("hyperparameters/text_summary")[0].tensor_proto.string_val[0]
