@@ -216,10 +216,11 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
     # h(a | x, Φ) learns to tell the action from Φ. If its loss could move Φ, Φ would give the action away.
     guess = (prior + agent.classifier(informed.detach())).log_softmax(-1)
     logs["classifier_loss"] = masked_mean(-(taken * guess).sum(-1), mask)
-    # KL(π ‖ h) moves Φ alone. If it could move the classifier, going blind would be the easy way out.
+    # The last loss moves Φ alone. If it could move the classifier, going blind would be the easy way out.
     frozen = {name: weight.detach() for name, weight in agent.classifier.named_parameters()}
     frozen_guess = (prior + torch.func.functional_call(agent.classifier, frozen, informed)).log_softmax(-1)
-    logs["independence_loss"] = masked_mean((prior.exp() * (prior - frozen_guess)).sum(-1), mask)
+    # log h(A)/π(A) + KL(π ‖ h). The KL alone never sees A, and has almost no gradient when Φ leaks only a little.
+    logs["independence_loss"] = masked_mean(((taken - prior.exp()) * (frozen_guess - prior)).sum(-1), mask)
 
     advantage = (returns - baseline).detach()  # a weight on ∇log π, whose loss must not move the baseline
     t = torch.arange(len(rewards), device=rewards.device).unsqueeze(1)

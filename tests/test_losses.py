@@ -170,6 +170,22 @@ def test_on_a_task_without_luck_the_reward_models_own_mistakes_leave_the_advanta
     torch.testing.assert_close(pg_reward_model.compute_loss(agent, e, args)[2]["advantage"], -values, atol=0.1, rtol=0)
 
 
+def test_ccas_independence_loss_has_the_mutual_informations_gradient_on_a_faint_leak(build):
+    """Φ = N(0, 1) ± δ by the action, and the classifier is Bayes's. I(A; Φ) ≈ δ²/2, so its slope in δ is δ."""
+    agent, _, args = build(cca)
+    delta = torch.tensor(0.05, requires_grad=True)
+    actions = torch.arange(2).repeat_interleave(1000).unsqueeze(0)
+    noise = torch.special.ndtri((torch.arange(1000) + 0.5) / 1000).repeat(2)
+    agent.hindsight = lambda *_: (noise + delta * (2 * actions - 1)).unsqueeze(-1).expand(1, 2000, 16)
+    agent.classifier = nn.Linear(32, 2, bias=False)
+    agent.classifier.weight.data = torch.outer(torch.tensor([-0.05, 0.05]), torch.eye(32)[-1])
+    nothing = torch.zeros(1, 2000)
+    uniform = torch.zeros(1, 2000, 2).log_softmax(-1)
+    e = cca.Episodes(torch.zeros(1, 2000, 16), uniform, nothing, actions, nothing, actions >= 0)
+    (slope,) = torch.autograd.grad(cca.compute_loss(agent, e, args)[1]["independence_loss"], delta)
+    assert slope.item() == pytest.approx(0.05, rel=0.01)  # KL(π ‖ h) alone gives δ³
+
+
 def test_with_the_detaches_rmsprop_cancels_the_hindsight_and_classifier_costs():
     for script, cost, network in ((hqca, "hindsight_coef", "tau_network"), (cca, "classifier_coef", "classifier")):
         name = f"{network}.8.bias"
@@ -193,7 +209,8 @@ def test_bf16_keeps_the_gradient_and_leaves_outputs_and_cell_states_in_fp32(scri
         kinds |= {value.dtype for name, value in logs.items() if name != "steps"}
         found.append(torch.cat([weight.grad.flatten() for weight in agent.parameters()]))
     assert kinds == {torch.float32} and products == {torch.float32, torch.bfloat16}
-    assert (found[1] - found[0]).norm() < 0.05 * found[0].norm()
+    tolerance = 0.2 if script is cca else 0.05  # rounding flips some of its classifier's ReLUs
+    assert (found[1] - found[0]).norm() < tolerance * found[0].norm()
 
 
 def test_bf16_keeps_the_gradient_of_its_longest_episode_and_refuses_a_longer_one():

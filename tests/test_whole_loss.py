@@ -86,7 +86,7 @@ class Oracle:
                 log_h = log_softmax(log_pi + self.mlp("classifier", informed))
                 losses["residual_loss"] = (z - baseline) ** 2
                 losses["classifier_loss"] = -log_h[action]
-                losses["independence_loss"] = pi @ (log_pi - log_h)
+                losses["independence_loss"] = log_h[action] - log_pi[action] + pi @ (log_pi - log_h)
             if name in ("drl", "qca", "hqca"):
                 quantiles = self.quantiles(state, value)
                 levels = (2 * np.arange(1, args.num_quantiles + 1) - 1) / (2 * args.num_quantiles)
