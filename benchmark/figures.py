@@ -5,7 +5,7 @@ from folders import ROOT
 from matplotlib.figure import Figure
 from programs import envs
 
-DRAWN = ("hvktd", "rktd", "combinatorial", "lottery", "reward-model")  # the docs give the others as tables
+DRAWN = ("hvktd", "rktd", "cca-control", "combinatorial", "lottery", "reward-model")  # the rest are tables
 
 
 def draw_tasks() -> None:
