@@ -194,8 +194,8 @@ def test_with_the_detaches_rmsprop_cancels_the_hindsight_and_classifier_costs():
         torch.testing.assert_close(low, high, rtol=1e-3, atol=0)
 
 
-def test_bf16_keeps_the_gradient_and_leaves_outputs_and_cell_states_in_fp32(script, build):
-    agent, tasks, args = build(script, hidden_size=32, num_envs=16, env_kwargs=["phases=5,10,5"])
+def bf16_gradient_error(script, agent, tasks, args):
+    """The gradient's relative error. Outputs and cell states must stay in fp32."""
     agent.policy[0].weight.data *= 1e-4  # so that rounding changes no action
     cells = [module for module in agent.modules() if isinstance(module, nn.LSTMCell)]
     kinds, products, found = set(), set(), []
@@ -209,8 +209,15 @@ def test_bf16_keeps_the_gradient_and_leaves_outputs_and_cell_states_in_fp32(scri
         kinds |= {value.dtype for name, value in logs.items() if name != "steps"}
         found.append(torch.cat([weight.grad.flatten() for weight in agent.parameters()]))
     assert kinds == {torch.float32} and products == {torch.float32, torch.bfloat16}
-    tolerance = 0.2 if script is cca else 0.05  # rounding flips some of its classifier's ReLUs
-    assert (found[1] - found[0]).norm() < tolerance * found[0].norm()
+    return (found[1] - found[0]).norm() / found[0].norm()
+
+
+def test_bf16_keeps_the_gradient_and_leaves_outputs_and_cell_states_in_fp32(script, build):
+    agent, tasks, args = build(script, hidden_size=32, num_envs=16, env_kwargs=["phases=5,10,5"])
+    if script is cca:  # rounding flips some of its classifier's ReLUs; with smooth ones it is as exact as the rest
+        assert bf16_gradient_error(script, agent, tasks, args) < 0.2
+        agent.classifier = nn.Sequential(*(nn.GELU() if isinstance(x, nn.ReLU) else x for x in agent.classifier))
+    assert bf16_gradient_error(script, agent, tasks, args) < 0.05
 
 
 def test_bf16_keeps_the_gradient_of_its_longest_episode_and_refuses_a_longer_one():
