@@ -4,6 +4,7 @@ import pytest
 import torch
 from conftest import metrics
 
+import envs
 import hqca
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -24,6 +25,33 @@ def test_the_graph_equals_eager(script, env, optimizer):
     settings = {"env": env, "optimizer": optimizer, "total_timesteps": 14 * BATCH}
     settings |= {"explore_coef": 0.1, "explore_steps": 14 * BATCH}  # a replay must see the cost fall
     assert_close(train(script, **settings), train(script, cuda_graph=False, **settings))
+
+
+def test_a_seed_repeats_exactly_at_the_default_size():
+    settings = {"hidden_size": 128, "num_envs": 256, "total_timesteps": 10 * 60 * 256}
+    assert metrics(train(hqca, **settings)) == metrics(train(hqca, **settings))
+
+
+@pytest.mark.parametrize("env", envs.TASKS)
+def test_a_task_and_a_gradient_are_the_cpus_given_the_same_random_numbers(script, env, monkeypatch):
+    """The rules and the maths are tested on the CPU, and this carries those tests over."""
+    rand, randn = torch.rand, torch.randn
+    monkeypatch.setattr(torch, "rand", lambda *shape, generator, device: rand(*shape).to(device))
+    monkeypatch.setattr(torch, "randn", lambda *shape, generator, device: randn(*shape).to(device))
+    monkeypatch.setattr(torch, "rand_like", lambda like: rand(like.shape).to(like))
+    played, gradients = [], []
+    for device in ("cpu", "cuda"):
+        args = script.Args(env=env, device=device, num_envs=8)
+        agent, tasks = script.build(args, {})
+        for weight in agent.parameters():
+            weight.data += 0.02 * randn(weight.shape).to(device)  # so that no zero hides a gradient
+        episodes = script.rollout(agent, tasks)
+        script.compute_loss(agent, episodes, args)[0].backward()
+        played.append((episodes.actions, episodes.rewards, tasks.board))
+        gradients.append({name: weight.grad.cpu() for name, weight in agent.named_parameters()})
+    torch.testing.assert_close(*played, check_device=False)
+    errors = {name: float((gradients[1][name] - grad).norm() / grad.norm()) for name, grad in gradients[0].items()}
+    assert all(error < 0.01 for error in errors.values()), errors
 
 
 def test_every_replay_draws_fresh_random_numbers():
