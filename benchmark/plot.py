@@ -139,7 +139,7 @@ def summary(runs: list[Run], goal: float | None) -> list[str]:
     finals, solved = [], []
     for run in runs:
         steps, score = (np.array(run["curves"][name]) for name in ("global_step", "score"))
-        finals.append(score[steps > 0.9 * steps[-1]].mean())
+        finals.append(np.average(score, weights=np.diff(np.r_[0, steps].clip(min=0.9 * steps[-1]))))
         solved.append(min(steps[score >= (math.inf if goal is None else goal)], default=math.inf))
     reached = "" if goal is None else median_interval(solved, ".2g")
     return [str(len(runs)), f"{runs[0]['args']['total_timesteps']:.2g}", median_interval(finals, ".3g"), reached]

@@ -47,6 +47,14 @@ def test_the_table_separates_settings_names_unfinished_runs_and_survives_saving(
     assert capsys.readouterr().out == table and Image.open("curves.png").width > 0
 
 
+@pytest.mark.parametrize(
+    ("steps", "final"), [([901, 950, 1000], "0.99"), ([800, 980, 1000], "1"), ([950, 1000], "0.5")]
+)
+def test_the_final_score_counts_a_row_by_its_steps_in_the_last_tenth(steps, final):
+    curves = {"global_step": steps, "score": [0] + [1] * (len(steps) - 1)}
+    assert plot.summary([{"curves": curves, "args": {"total_timesteps": 1000}}], None)[2].split()[0] == final
+
+
 def test_runs_of_any_length_are_compared_over_their_first_steps(capsys):
     fake_run("long", [0.1] * 3 + [0.4] + [1] * 6, seed=1)
     fake_run("still going", [0.1] * 3 + [0.6, 1], seed=2, total=2000)
