@@ -1,7 +1,7 @@
 """Two recurrent peers on RKTD, for speed.py: pg.py's network, its batch, and one gradient pass for each batch.
 
-Both step our batched task on the CPU, which is far faster than the one-copy environments that they would run by
-default, and both use torch's Conv2d, as their docs do. Each function returns one training iteration.
+Both step our batched task, which is far faster than the one-copy environments that they would run by default, and both
+use torch's Conv2d, as their docs do. Each function returns one training iteration.
 """
 
 from collections.abc import Callable
@@ -57,7 +57,7 @@ class Encoder(BaseFeaturesExtractor):
         return torch.cat([self.layers(obs[:, :-1].reshape(-1, 5, 5, 3).permute(0, 3, 1, 2)), obs[:, -1:]], 1)
 
 
-def recurrent_ppo(num_envs: int, width: int, device: str) -> Callable[[], Any]:
+def recurrent_ppo(num_envs: int, width: int) -> Callable[[], Any]:
     """It cannot share an MLP between policy and value, so its value is linear in the LSTM's output: the same work."""
     policy = {
         "features_extractor_class": Encoder,
@@ -69,7 +69,7 @@ def recurrent_ppo(num_envs: int, width: int, device: str) -> Callable[[], Any]:
         "activation_fn": nn.ReLU,
     }
     batch: dict[str, Any] = {"n_steps": STEPS, "batch_size": STEPS * num_envs, "n_epochs": 1}
-    model = RecurrentPPO("MlpLstmPolicy", Tasks(num_envs), policy_kwargs=policy, device=device, **batch)
+    model = RecurrentPPO("MlpLstmPolicy", Tasks(num_envs), policy_kwargs=policy, device="cpu", **batch)
     return lambda: model.learn(STEPS * num_envs, reset_num_timesteps=False)
 
 
@@ -91,7 +91,7 @@ class ActorCritic(nn.Module, torch_ac.RecurrentACModel):
         return policy, self.agent.value(features).squeeze(1), torch.cat([state, cell], 1)
 
 
-def torch_ac_a2c(num_envs: int, width: int, device: str) -> Callable[[], Any]:
+def torch_ac_a2c(num_envs: int, width: int) -> Callable[[], Any]:
     """torch-ac starts a process for each copy, which one thread rules out; it gets the whole batch in their place."""
     tasks = Tasks(num_envs)
 
@@ -100,10 +100,10 @@ def torch_ac_a2c(num_envs: int, width: int, device: str) -> Callable[[], Any]:
         return obs, reward, over.tolist(), [False] * num_envs, infos
 
     def stack(obs: Any, device: Any) -> Tensor:
-        return torch.from_numpy(np.asarray(obs)).to(device)
+        return torch.from_numpy(np.asarray(obs))
 
     with mock.patch("torch_ac.algos.base.ParallelEnv", lambda _: SimpleNamespace(reset=tasks.reset, step=step)):
         a2c = torch_ac.A2CAlgo(
-            [None] * num_envs, ActorCritic(width), device, STEPS, recurrence=STEPS, preprocess_obss=stack
+            [None] * num_envs, ActorCritic(width), "cpu", STEPS, recurrence=STEPS, preprocess_obss=stack
         )
     return lambda: a2c.update_parameters(a2c.collect_experiences()[0])

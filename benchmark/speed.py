@@ -102,7 +102,7 @@ def measure(case: Case, seconds: float) -> tuple[float, float]:
     torch.set_flush_denormal(True)
     multiprocessing.set_start_method(None, force=True)  # importing torch-ac sets it, and fails if it is set
     iteration = (
-        getattr(import_module("peers"), case.name)(case.num_envs, case.width, case.device)
+        getattr(import_module("peers"), case.name)(case.num_envs, case.width)
         if case.name in PEERS
         else our_iteration(case)
     )
@@ -114,9 +114,8 @@ def measure(case: Case, seconds: float) -> tuple[float, float]:
 
 def cases(options: Speed) -> list[Case]:
     if options.gpu:
-        ours = [Case(name, device="cuda", graph=graph) for name in SCRIPTS for graph in (False, True)]
-        peers = [Case(name, device="cuda") for name in PEERS * options.peers]
-        return ours + peers + [Case("hqca", 128, n, "cuda", True) for n in (1024, 4096, 16384)]
+        batches = [Case("hqca", 128, n, "cuda", True) for n in (1024, 4096, 16384)]
+        return [Case(name, device="cuda", graph=graph) for name in SCRIPTS for graph in (False, True)] + batches
     names = [*SCRIPTS, *PEERS * options.peers]
     plain = [Case(name, width) for width in (128, 64) for name in names]
     faster = [Case(name, bf16=True) for name in SCRIPTS] + [Case(name, threads=2) for name in SCRIPTS]
@@ -127,17 +126,17 @@ def main(options: Speed) -> None:
     device, out = "cuda" if options.gpu else "cpu", options.out
     lines = [f"torch {torch.__version__}, {platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, one thread."]
     failed = False
-    if options.gpu and not torch.cuda.is_available():
-        sys.exit("error: --gpu needs a CUDA device, and torch sees none")
-    if options.peers and not all(map(find_spec, ("sb3_contrib", "torch_ac"))):
-        sys.exit('error: the peers are not installed: pip install ".[peers]", or give --no-peers')
     if options.gpu:
+        if not torch.cuda.is_available():
+            sys.exit("error: --gpu needs a CUDA device, and torch sees none")
         command = [sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py"]
         tests = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
         failed = tests.returncode != 0
         print(tests.stdout)
         lines.append(f"{torch.cuda.get_device_name()}; GPU tests: {tests.stdout.splitlines()[-1]}.")
         out = out or ROOT / "benchmark/results/speed-gpu.md"
+    elif options.peers and not all(map(find_spec, ("sb3_contrib", "torch_ac"))):
+        sys.exit('error: the peers are not installed: pip install ".[peers]", or give --no-peers')
     if out:
         writable(out)
     rate = matmul_rate(device)
