@@ -39,7 +39,6 @@ import tyro
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector.utils import CloudpickleWrapper
-from pydantic import AfterValidator
 from torch import Tensor, nn
 
 Step = tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Tensor]]
@@ -307,7 +306,7 @@ class Combinatorial(Grid):
 
     budget = 100_000_000
     # Not the paper's: at its γ and entropy cost a policy settles on one turn, whatever the colours.
-    defaults: ClassVar = {"gamma": 0.9, "discount_gradient": False, "explore_coef": 0.45, "explore_steps": 2e7}
+    defaults: ClassVar = {"gamma": 0.9, "explore_coef": 0.45, "explore_steps": 2e7}
     horizon = 130
     layout = """
         ############
@@ -940,9 +939,12 @@ def merge_kwargs(groups: Sequence[str | Sequence[str]]) -> tuple[str, ...]:
     return tuple(sorted({pair.partition("=")[0].strip(): pair for pair in pairs}.values()))
 
 
-# The types of --env, which spells a paper's task one way, and of --env-kwargs, which may be given more than once.
-Name = Annotated[str, AfterValidator(lambda env: IDS.get(env, env))]
-Kwargs = Annotated[tuple[str | tuple[str, ...], ...], tyro.conf.UseAppendAction, AfterValidator(merge_kwargs)]
+Kwargs = Annotated[tuple[str | tuple[str, ...], ...], tyro.conf.UseAppendAction]  # --env-kwargs may be repeated
+
+
+def spelling(env: str) -> str:
+    """The short name of a paper's task, or any other name as it is."""
+    return IDS.get(env, env)
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -969,8 +971,10 @@ def task_class(env: str) -> type[Batch]:
 
 
 def defaults(env: str) -> dict[str, Any]:
-    """The settings that a paper's task changes from the scripts' defaults."""
-    return TASKS.get(IDS.get(env, env), Batch).defaults
+    """The task's own value for each setting that a script leaves as None."""
+    task = task_class(env)
+    sizes = {"num_envs": task.batch_size, "total_timesteps": task.budget}
+    return sizes | {"gamma": 0.9999, "explore_coef": 0.0, "explore_steps": 1e7} | task.defaults
 
 
 def make(
@@ -1012,7 +1016,9 @@ def make(
                 task = Hosted(env, num_envs, device, kwargs)
             else:
                 task = Distributed(env, num_envs, device, kwargs, min(num_workers, num_envs))
-        return Normalized(env, task, gamma, reward_noise, reward_scale, saved or {})
+        tasks = Normalized(env, task, gamma, reward_noise, reward_scale, saved or {})
+    tasks.prepare(nn.Identity())
+    return tasks
 
 
 def sources(env: str) -> list[str]:

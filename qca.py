@@ -1,88 +1,86 @@
 """QCA, from "Quantile Credit Assignment" (Sections 3 and 4, Eq. 4).
 
-    ∇V = E Σ_t γ^t ∇log π(A_t | X_t) (Z_t − Q(X_t, π, τ̂_t)),  τ̂_t solves Q(X_t, A_t, τ̂_t) = Z_t
+    ∇V = E Σ_t ∇log π(A_t | X_t) (Z_t − Q(X_t, π, τ̂_t)),  τ̂_t solves Q(X_t, A_t, τ̂_t) = Z_t
 
 Shapes: T steps, B episodes, A actions, m quantiles, H hidden units.
 """
 
 import csv
+import io
 import json
 import math
 import os
 import re
 import shutil
 import sys
+import textwrap
 import time
 import warnings
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # or torch's idle threads spin, and stall any other run
 
-import filelock
+import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
-from pydantic import Field, TypeAdapter, ValidationError
+from filelock import FileLock, Timeout
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 import envs
 
-Size = Annotated[float, Field(ge=0, le=1e9)]
-Steps = Annotated[float, Field(ge=1, le=1e15)]
-Positive = Annotated[float, Field(gt=0, le=1e9)]
 
-
-@dataclass(init=False)
+@dataclass
 class Args:
-    """The defaults are Table 1's, unless the task has its own or the run is resumed: see `settle`."""
+    """The defaults are those of the paper's Table 1. None stands for the task's own value."""
 
-    env: envs.Name = "rktd"  # hvktd, rktd, combinatorial, a Gymnasium id, or my_module:MyTask-v0
+    env: str = "rktd"  # hvktd, rktd, combinatorial, a Gymnasium id, or my_module:MyTask-v0
     env_kwargs: envs.Kwargs = ()  # the task's arguments, each as name=value
-    noise_scale: Size = 1.0  # multiplies the reward noise of the paper's tasks; 0 leaves the means
-    reward_noise: Size = 0.0  # standard deviation of Gaussian noise added to your task's rewards
-    reward_scale: Positive | None = None  # multiplies your task's rewards; None normalises them
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 1  # seeds the weights, the actions and the task
-    total_timesteps: Steps | None = None  # None is the paper's budget, or 1e6 on your task
+    noise_scale: float = 1.0  # multiplies the reward noise of the paper's tasks; 0 removes it
+    reward_noise: float = 0.0  # standard deviation of Gaussian noise added to your task's rewards
+    reward_scale: float | None = None  # multiplies your task's rewards; None normalises them
+    seed: int = 1  # seeds the weights, the actions and the task
+    total_timesteps: float | None = None  # steps to train for: the paper's budget, or 1e6 on your task
     device: str = "auto"  # cpu, cuda or cuda:N; auto is CUDA when there is one
-    num_threads: Annotated[int, Field(ge=1, le=1024)] = 1  # for torch; the command line gives a paper's task up to 4
-    num_workers: Annotated[int, Field(ge=1, le=1024)] = 1  # processes that share a slow Gymnasium task's copies
-    bf16: bool = False  # on a CPU, multiply in bfloat16; for episodes of at most 256 steps
+    num_threads: int = 1  # CPU threads for torch
+    num_workers: int = 1  # processes that step the copies of a slow Gymnasium task
+    bf16: bool = False  # on a CPU, multiply matrices in bfloat16
     cuda_graph: bool = True  # on CUDA, capture the update once and replay it; turn off to debug
     exp_name: str = Path(__file__).stem  # names the run in its folder and in plots
-    run_dir: Path | None = None  # None is runs/{env}__{exp_name}__{seed}__{time}
+    run_dir: str | None = None  # the run's folder; None is runs/{env}__{exp_name}__{seed}__{time}
     resume: bool = False  # go on from the checkpoint in --run-dir, with its settings
 
-    num_envs: Annotated[int, Field(ge=1, le=2**18)] | None = None  # None is 256, or 16 on your task
-    hidden_size: Annotated[int, Field(ge=8, le=4096)] = 128  # the paper's; every width scales with it
+    num_envs: int | None = None  # episodes in a batch: 256, or 16 on your task
+    hidden_size: int = 128  # the LSTM's width; every other width scales with it
     layer_norm: bool = False  # normalise the encoder's output; not in the paper
-    optimizer: Literal["adam", "rmsprop"] = "rmsprop"  # the paper's is rmsprop
-    learning_rate: Size = 5e-4  # the same for every network
-    max_grad_norm: Positive | None = None  # clips the gradient; not in the paper
-    gamma: Annotated[float, Field(ge=0, le=1)] = 0.9999  # discount factor
-    discount_gradient: bool = True  # weight step t by γ^t, as Eq. 1 does
-    pg_coef: Size = 1.0  # policy cost
-    ent_coef: Size = 0.01  # entropy cost
-    explore_coef: Size = 0.0  # further entropy cost at the start of a run; not in the paper
-    explore_steps: Steps = 1e7  # it falls in a straight line to 0 at this step
-    vf_coef: Size = 0.1  # forward baseline cost
-    num_quantiles: Annotated[int, Field(ge=1, le=1024)] = 5  # m
-    kappa: Size = 1.0  # Huber loss parameter; 0 is the plain quantile loss of Eq. 5
-    quantile_coef: Size = 0.1  # quantile regression cost
-    action_scale: Size = 1.0  # below 1, shrinks the critic's differences between actions; not in the paper
+    optimizer: Literal["adam", "rmsprop"] = "rmsprop"  # the paper uses rmsprop
+    learning_rate: float = 5e-4  # the same for every network
+    max_grad_norm: float | None = None  # clip the gradient to this norm; not in the paper
+    gamma: float | None = None  # discount factor: 0.9999, but 0.9 on combinatorial
+    gae_lambda: float = 1.0  # below 1, returns bootstrap from the value, as in GAE; not in the paper
+    discount_gradient: bool = False  # weight step t by gamma^t, as Eq. 1 does and Eq. 7 does not
+    pg_coef: float = 1.0  # weight of the policy loss
+    ent_coef: float = 0.01  # weight of the entropy bonus
+    explore_coef: float | None = None  # extra entropy weight at the start: 0, but 0.45 on combinatorial
+    explore_steps: float | None = None  # the extra weight falls to 0 by this step: 1e7, but 2e7 on combinatorial
+    vf_coef: float = 0.1  # weight of the value loss
+    num_quantiles: int = 5  # m, the number of quantiles for each action
+    kappa: float = 1.0  # Huber threshold of the quantile loss; 0 gives the plain loss of Eq. 5
+    quantile_coef: float = 0.1  # weight of the quantile loss
+    action_scale: float = 1.0  # below 1, shrinks the critic's differences between actions; not in the paper
 
-    def __init__(self, **given: Any) -> None:
-        vars(self).update(vars(settle(given)))
+    def __post_init__(self) -> None:
+        settle(self)
 
 
 def discounted_returns(rewards: Tensor, gamma: float) -> Tensor:
@@ -192,7 +190,7 @@ class Agent(nn.Module):
             features = (height - 4) * (width - 4) * (H // 4)
         norm = nn.LayerNorm(H) if args.layer_norm else nn.Identity()
         self.encoder = nn.Sequential(*cnn, mlp(features, H), norm)
-        self.lstm = nn.LSTMCell(H + 1, H)
+        self.lstm = nn.LSTM(H + 1, H)
         self.torso = mlp(H, 2 * H, 2 * H)
         self.policy = mlp(2 * H, num_actions, gain=0.01)
         self.value = mlp(2 * H, 1, gain=1)
@@ -200,6 +198,22 @@ class Agent(nn.Module):
         critic = mlp(H, H, H, H, num_actions * args.num_quantiles, gain=0)
         self.critic = nn.Sequential(critic, nn.Unflatten(-1, (num_actions, -1)))
         self.action_scale = args.action_scale
+
+    def act(self, obs: Tensor, last_reward: Tensor, memory: Any = None) -> tuple[Tensor, Any]:
+        """Play one step: sample an action for each copy, [B], and return the LSTM's memory for the next step."""
+        inputs = torch.cat([self.encoder(obs), last_reward.unsqueeze(-1)], -1)
+        memory = memory or [inputs.new_zeros(len(obs), self.lstm.hidden_size)] * 2
+        memory = torch.lstm_cell(inputs, memory, *self.lstm.all_weights[0])  # nn.LSTM is slow on a single step
+        logits = self.policy(self.torso(memory[0]))
+        return (logits - torch.rand_like(logits).log().neg().log()).argmax(1), memory  # Gumbel-max: A ~ π
+
+    def forward(self, observations: Tensor, rewards: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Read whole episodes. Return the states X_t [T, B, H], log π(· | X_t) [T, B, A] and V(X_t) [T, B]."""
+        encoded = self.encoder(observations.flatten(0, 1)).unflatten(0, rewards.shape)
+        last_rewards = F.pad(rewards[:-1], (0, 0, 1, 0))
+        states, _ = self.lstm(torch.cat([encoded, last_rewards.unsqueeze(-1)], -1))
+        features = self.torso(states)
+        return states, self.policy(features).log_softmax(-1), self.value(features).squeeze(-1)
 
     def quantiles(self, states: Tensor, values: Tensor) -> Tensor:
         """Q(x, a, τ_i) = V(x) + A(x, a, τ_i), [..., A, m], rising in i (Appendix C)."""
@@ -210,39 +224,37 @@ class Agent(nn.Module):
 
 
 class Episodes(NamedTuple):
-    states: Tensor  # [T, B, H], X_t: the forward LSTM's output
-    log_probs: Tensor  # [T, B, A], log π(· | X_t)
-    values: Tensor  # [T, B], V(X_t)
+    observations: Tensor  # [T, B, ...]
     actions: Tensor  # [T, B]
     rewards: Tensor  # [T, B], 0 after an episode's end
     mask: Tensor  # [T, B], False after an episode's end
 
 
+@torch.no_grad()
 def rollout(agent: Agent, tasks: envs.Batch) -> Episodes:
-    """One whole episode in each copy. Autograd stays on, so learning reuses the pass that acted."""
+    """Play one whole episode in each copy of the task."""
     obs, _ = tasks.reset()
     reward = torch.zeros(tasks.num_envs, device=tasks.device)
     over = reward.bool()
     memory = None
     steps = []
     while not tasks.finished:
-        memory = agent.lstm(torch.cat([agent.encoder(obs), reward.unsqueeze(1)], 1), memory)
-        features = agent.torso(memory[0])
-        logits = agent.policy(features)
-        action = (logits - torch.rand_like(logits).log().neg().log()).argmax(1)  # Gumbel-max: A ~ π
-        playing = ~over
-        obs, reward, over, _, _ = tasks.step(action)
-        steps.append((memory[0], logits, agent.value(features), action, reward, playing))
-    states, logits, values, actions, rewards, mask = map(torch.stack, zip(*steps, strict=True))
-    return Episodes(states, logits.log_softmax(-1), values.squeeze(-1), actions, rewards, mask)
+        action, memory = agent.act(obs, reward, memory)
+        next_obs, reward, next_over, _, _ = tasks.step(action)
+        steps.append((obs, action, reward, ~over))
+        obs, over = next_obs, next_over
+    return Episodes(*map(torch.stack, zip(*steps, strict=True)))
 
 
 def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, dict, dict]:
     """The loss to minimise, means for the logs, and each step's estimates for benchmark/luck.py."""
-    states, log_probs, values, actions, rewards, mask = episodes
+    observations, actions, rewards, mask = episodes
+    states, log_probs, values = agent(observations, rewards)
     probs = log_probs.exp()
     taken = F.one_hot(actions, probs.shape[-1]).to(probs.dtype)  # [T, B, A]
-    returns = discounted_returns(rewards, args.gamma)
+    next_values = F.pad((values.detach() * mask)[1:], (0, 0, 0, 1))  # part of a target, which V must not move
+    bootstrapped = rewards + args.gamma * (1 - args.gae_lambda) * next_values
+    returns = discounted_returns(bootstrapped, args.gamma * args.gae_lambda)  # at λ = 1, the paper's return Z_t
     logs = {"value_loss": masked_mean((returns - values).square(), mask)}
 
     # V is fitted by squared error alone; the quantile loss fits the rest, Z − V.
@@ -266,96 +278,100 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
     return loss, logs, {"advantage": advantage, "quantiles": taken_quantiles, "level": level}
 
 
-# The algorithm ends here. The rest is the same in every script: settings, run folder and loop.
-
-SCRIPT = Path(__file__).stem
-SETTINGS = TypeAdapter(Args)
-FORMAT = 5
-ROWS = 250  # logs and checkpoints in a run; a very long one has one for every 2e6 steps
-TASK_SIZES = "num_envs", "total_timesteps"  # for these, None counts as left out
-
-
-class RunError(Exception):
-    """The run cannot start or go on; the message names the cause."""
-
-
-def read_checkpoint(run_dir: Path | str) -> dict[str, Any]:
-    path = Path(run_dir, "checkpoint.pt")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load does not verify checksums
-                raise zipfile.BadZipFile
-        saved = torch.load(path, "cpu", weights_only=True)
-        found = saved["script"], saved["format"]
-    except Exception as error:
-        raise RunError(f"{path} is missing or damaged ({type(error).__name__})") from error
-    if found != (SCRIPT, FORMAT):
-        advice = f": run python benchmark/migrate.py {str(run_dir)!r}" if found[1] < FORMAT else ""
-        raise RunError(f"{path} is from {found[0]}.py, in format {found[1]}{advice}")
-    return saved
-
-
-def settle(given: dict[str, Any]) -> Args:
-    """Checked settings. What is left out comes from a resumed run's checkpoint, or else from the task."""
-    if given.get("resume") and not given.get("run_dir"):
-        raise RunError("--resume needs --run-dir")
-    stored = read_checkpoint(given["run_dir"])["args"] if given.get("resume") else {}
-    given = {name: value for name, value in given.items() if value is not None or name not in TASK_SIZES}
-    inherited = stored or envs.defaults(given.get("env", Args.env))
-    try:
-        args = SETTINGS.validate_python(inherited | given, extra="forbid")
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise RunError(f"{flag(first['loc'][0])} {first['input']!r}: {first['msg']}") from None
-    may_change = {"total_timesteps", "num_threads", "num_workers", "bf16", "cuda_graph"}
-    asked = SETTINGS.dump_python(args, mode="json", exclude=may_change)
-    for name in asked.keys() & stored.keys():
-        if asked[name] != stored[name]:
-            raise RunError(f"--resume cannot change {flag(name)}, which was {stored[name]}")
-    if (args.total_timesteps or 0) < stored.get("total_timesteps", 0):
-        raise RunError(f"--resume cannot lower --total-timesteps, which was {stored['total_timesteps']:g}")
-    return args
-
-
-def flag(name: Any) -> str:
-    return f"--{name}".replace("_", "-")
-
-
-def build(args: Args, saved: dict[str, Any]) -> tuple[Agent, envs.Batch]:
-    """The agent and its task: new, or as the checkpoint `saved` has them."""
-    torch.manual_seed(args.seed)  # the run's one random stream, for weights, actions and task
-    options = args.noise_scale, args.reward_noise, args.reward_scale, args.env_kwargs, args.gamma
-    tasks = envs.make(args.env, args.num_envs, args.device, *options, saved.get("task"), args.num_workers)
-    agent = Agent(tasks.obs_shape, tasks.num_actions, args).to(tasks.device)
-    if saved:
-        agent.load_state_dict(saved["agent"])
-    tasks.prepare(agent)
-    return agent, tasks
-
-
 def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
     cuda = agent.step.is_cuda
-    warnings.filterwarnings("ignore", ".*capturable=True")  # the first updates run before the capture
+    warnings.filterwarnings("ignore", ".*capturable=True")  # the first updates run before the graph is captured
     if args.optimizer == "adam":
         return torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True, capturable=cuda)
     return torch.optim.RMSprop(agent.parameters(), args.learning_rate, alpha=0.99, eps=1e-8, capturable=cuda)
 
 
 def update(agent: Agent, tasks: envs.Batch, optimizer: torch.optim.Optimizer, args: Args) -> dict[str, Tensor]:
-    """Learn from one batch. Nothing is read back to the host, so a CUDA graph can hold it all."""
+    """Play a batch and take one gradient step on it. No tensor's value is read, so a CUDA graph can hold it."""
     with torch.autocast("cpu", enabled=args.bf16):
         episodes = rollout(agent, tasks)
+    with torch.autocast("cpu", enabled=args.bf16):  # a new block, or it reuses weights cast without their gradients
         loss, logs, _ = compute_loss(agent, episodes, args)
     optimizer.zero_grad()
     loss.backward()
     norm = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm or math.inf)
     optimizer.step()
     logs = tasks.results() | logs | {"loss": loss, "grad_norm": norm, "steps": episodes.mask.sum()}
-    return {name: value.detach() for name, value in logs.items()}
+    return {name: torch.as_tensor(value).detach() for name, value in logs.items()}
 
 
-def repeat(work: Callable[[], dict[str, Tensor]], capture: bool) -> Iterator[dict[str, Tensor]]:
-    """The results of `work`, for ever; with `capture`, from the fourth on by replaying one CUDA graph."""
+# The algorithm ends here, and you may stop reading. The rest runs it, and is the same in every script.
+
+SCRIPT = Path(__file__).stem
+FORMAT = 6  # the version of the run folder
+ROWS = 250  # how many times a run logs and saves; a very long run does so every 2e6 steps
+MAY_CHANGE = {"total_timesteps", "num_threads", "num_workers", "bf16", "cuda_graph"}  # when a run is resumed
+LIMITS = {  # the range of each setting, by how its name ends
+    ("_coef", "_noise", "_scale", "_rate", "kappa"): (0, 1e9),
+    ("gamma", "gae_lambda"): (0, 1),
+    ("reward_scale", "max_grad_norm"): (1e-30, 1e9),
+    ("total_timesteps", "explore_steps"): (1, 1e15),
+    ("num_threads", "num_workers", "num_quantiles"): (1, 1024),
+    ("num_envs",): (1, 2**18),
+    ("hidden_size",): (8, 4096),
+    ("seed",): (0, 2**32 - 1),
+}
+
+
+class RunError(Exception):
+    """The run cannot start or go on; the message names the cause."""
+
+
+def settle(args: Args) -> None:
+    """Turn the settings into plain Python values, put the task's own in place of None, and check each."""
+    args.env = envs.spelling(args.env)
+    args.env_kwargs = envs.merge_kwargs(args.env_kwargs)
+    defaults = envs.defaults(args.env)
+    for field in fields(args):
+        name, value = field.name, getattr(args, field.name)
+        value = defaults.get(name) if value is None else value
+        value = value.item() if isinstance(value, np.generic) else value
+        setattr(args, name, str(value) if isinstance(value, Path | torch.device) else value)
+        if get_origin(field.type) is Literal and value not in get_args(field.type):
+            raise RunError(f"{name} must be one of {get_args(field.type)}, not {value!r}")
+        for endings, (low, high) in LIMITS.items():
+            if name.endswith(endings) and value is not None and not low <= value <= high:
+                raise RunError(f"{name} must be from {low:.10g} to {high:.10g}, not {value}")
+
+
+def read_checkpoint(run_dir: Path | str) -> dict[str, Any]:
+    saved = torch.load(Path(run_dir, "checkpoint.pt").expanduser(), "cpu", weights_only=True)
+    if (saved["script"], saved["format"]) != (SCRIPT, FORMAT):
+        advice = f": run python benchmark/migrate.py {str(run_dir)!r}" if saved["format"] < FORMAT else ""
+        raise RunError(f"{run_dir} is from {saved['script']}.py, in format {saved['format']}{advice}")
+    return saved
+
+
+def resumed(args: Args, stored: dict[str, Any], defaults: Args) -> Args:
+    """The `stored` settings of a run, with the changes that `args` asks for. A value at its default asks for none."""
+    asked = {name: value for name, value in vars(args).items() if value != getattr(defaults, name)}
+    for name in asked.keys() & stored.keys() - MAY_CHANGE:
+        if asked[name] != stored[name]:
+            raise RunError(f"--resume cannot change {name}, which was {stored[name]}")
+    if asked.get("total_timesteps", math.inf) < stored["total_timesteps"]:
+        raise RunError(f"--resume cannot lower total_timesteps, which was {stored['total_timesteps']:g}")
+    return Args(**stored | asked)
+
+
+def build(args: Args, saved: dict[str, Any]) -> tuple[Agent, envs.Batch]:
+    """The agent and its task: new, or as the checkpoint `saved` has them."""
+    torch.manual_seed(args.seed)  # the run's one random stream, for weights, actions and task
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.allow_tf32 = False  # so that a GPU computes in fp32 too
+    options = args.noise_scale, args.reward_noise, args.reward_scale, args.env_kwargs, args.gamma
+    tasks = envs.make(args.env, args.num_envs, args.device, *options, saved.get("task"), args.num_workers)
+    agent = Agent(tasks.obs_shape, tasks.num_actions, args).to(tasks.device)
+    agent.load_state_dict(saved.get("agent", agent.state_dict()))
+    return agent, tasks
+
+
+def repeat(work: Callable[[], dict[str, Tensor]], capture: bool) -> Generator[dict[str, Tensor]]:
+    """Yield the result of `work` for ever. With `capture`, each call after the third replays one CUDA graph."""
     while not capture:
         yield work()
     stream = torch.cuda.Stream()
@@ -373,140 +389,112 @@ def repeat(work: Callable[[], dict[str, Tensor]], capture: bool) -> Iterator[dic
         yield logs
 
 
-def claim(folder: Path, resume: bool) -> filelock.AcquireReturnProxy:
-    folder.mkdir(parents=True, exist_ok=True)
-    if not resume and set(os.listdir(folder)) - {".lock", "checkpoint.tmp"}:
-        raise RunError(f"{folder} is not empty: add --resume, or choose another --run-dir")
-    try:
-        return filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise RunError(f"{folder} is locked. If no run is using it, this disk has no flock: delete .lock") from None
-
-
 def save(folder: Path, checkpoint: dict[str, Any]) -> None:
-    """Replace the checkpoint in one step, so that a kill leaves the one before."""
-    with open(folder / "checkpoint.tmp", "wb") as file:
-        torch.save(checkpoint, file)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(folder / "checkpoint.tmp", folder / "checkpoint.pt")
+    """Write the checkpoint, its settings and its rows. Each file is replaced in one step, so a kill cuts none short."""
+    state, table = io.BytesIO(), io.StringIO()
+    torch.save(checkpoint, state)
+    about = json.dumps({key: checkpoint[key] for key in ("format", "script", "args", "versions")}, indent=2)
+    columns = list({name: None for row in checkpoint["rows"] for name in row})
+    csv.writer(table).writerows([columns, *(map(row.get, columns) for row in checkpoint["rows"])])
+    files = {"checkpoint.pt": state.getvalue(), "args.json": about.encode(), "metrics.csv": table.getvalue().encode()}
+    for name, data in files.items():
+        with open(folder / ".partial", "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(folder / ".partial", folder / name)
 
 
-def start_logs(folder: Path, args: Args, step: int) -> SummaryWriter:
-    """Record the source and the settings, and empty both logs, which the checkpoint's rows then refill."""
-    source = folder / f"source/{step}"  # a copy at each start, since the script may be edited in between
-    source.mkdir(parents=True, exist_ok=True)
-    for file in (__file__, *envs.sources(args.env)):
-        shutil.copyfile(file, source / Path(file).name)
-    settings = SETTINGS.dump_python(args, mode="json")
+def train(args: Args, defaults: Args | None = None) -> Path:
+    """Train, or go on training, and return the run folder. For `defaults`, see `resumed` and `parse`."""
+    args = replace(args)  # a copy, which is checked again
+    if args.resume and not args.run_dir:
+        raise RunError("--resume needs --run-dir")
+    name = f"{args.env[:80]}__{args.exp_name[:80]}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+    folder = Path(args.run_dir or "runs/" + re.sub(r"[^\w-]", "_", name)).expanduser()
+    saved = read_checkpoint(folder) if args.resume else {}
+    args = resumed(args, saved["args"], defaults or Args(env=args.env)) if saved else args
+    total = args.total_timesteps = math.ceil(args.total_timesteps)
+    settings = {name: value for name, value in vars(args).items() if name not in ("device", "run_dir", "resume")}
     versions = {name: version(name) for name in ("torch", "numpy", "gymnasium", "tyro")}
     about = {"format": FORMAT, "script": SCRIPT, "args": settings, "versions": versions}
-    (folder / "args.json").write_text(json.dumps(about, indent=2))
-    for old_log in (*folder.glob("metrics.csv"), *folder.glob("events.out.tfevents.*")):
-        old_log.unlink()
-    board = SummaryWriter(str(folder.resolve()), flush_secs=10)
-    table = "".join(f"\n|{name}|`{value!r}`|" for name, value in settings.items())
-    board.add_text("hyperparameters", "|param|value|\n|-|-|" + table)
-    return board
 
-
-def log(folder: Path, board: SummaryWriter, row: dict[str, float], columns: list[str]) -> None:
-    with open(folder / "metrics.csv", "a", newline="") as file:
-        table = csv.DictWriter(file, columns, extrasaction="ignore")
-        if file.tell() == 0:
-            table.writeheader()
-        table.writerow(row)
-    for name in row.keys() - {"global_step"}:
-        group = "losses" if name.endswith(("loss", "entropy")) else "charts"
-        board.add_scalar(f"{group}/{name}", row[name], row["global_step"])
-
-
-def train(args: Args) -> Path:
-    """Train, or go on training, and return the run folder."""
-    args = replace(args)  # checked again, in case it was edited
-    saved = read_checkpoint(str(args.run_dir)) if args.resume else {}
-    name = f"{args.env[:80]}__{args.exp_name[:80]}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
-    folder = args.run_dir or Path("runs", re.sub(r"[^\w-]", "_", name))
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        stack.callback(torch.set_flush_denormal, sys.float_info.min / 2 == 0)
+        stack.callback(torch.set_flush_denormal, False)
         torch.set_num_threads(args.num_threads)
         torch.set_flush_denormal(True)  # a confident policy's gradients underflow, which slows a CPU
         agent, tasks = build(args, saved)
         stack.callback(tasks.close)
-        if args.bf16 and tasks.horizon > 256:  # its 8 bits cannot sum more steps' gradients
-            raise RunError("--bf16 needs a time limit of 256 steps or fewer: give --no-bf16, or max_episode_steps")
-        total = math.ceil(args.total_timesteps or tasks.budget)
-        args = replace(args, total_timesteps=total, num_envs=tasks.num_envs, device=str(tasks.device), run_dir=folder)
         optimizer = make_optimizer(agent, args)
         optimizer.load_state_dict(optimizer.state_dict() | {"state": saved.get("optimizer", {})})
         rng: Any = torch.cuda if agent.step.is_cuda else torch
-        streams = saved.get("rng", {})
-        rng.set_rng_state(streams.get(tasks.device.type, rng.get_rng_state()))
-        rows = saved.get("rows", [])
-        step = saved.get("step", 0)
+        rng.set_rng_state(saved.get("rng", {}).get(tasks.device.type, rng.get_rng_state()))
+        step, rows = saved.get("step", 0), saved.get("rows", [])
 
         def checkpoint() -> dict[str, Any]:
-            return {
-                "format": FORMAT,
-                "script": SCRIPT,
-                "args": SETTINGS.dump_python(args, mode="json", exclude={"device", "run_dir", "resume"}),
+            return about | {
                 "agent": agent.state_dict(),
                 "task": tasks.state_dict(),
                 "optimizer": optimizer.state_dict()["state"],
-                "rng": streams | {tasks.device.type: rng.get_rng_state()},
+                "rng": saved.get("rng", {}) | {tasks.device.type: rng.get_rng_state()},
                 "step": step,
                 "rows": rows,
             }
 
-        stack.enter_context(claim(folder, args.resume))
-        print(f"{SCRIPT}.py on {args.device}, task {args.env} (sees {tasks.describe()}), folder {folder}", flush=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(FileLock(folder / ".lock", timeout=0))
+        if not args.resume and any(folder.glob("[!.]*")):
+            raise RunError(f"{folder} is not empty: add --resume, or choose another --run-dir")
+        print(f"{SCRIPT}.py on {tasks.device}, task {args.env} ({tasks.describe()}), folder {folder}", flush=True)
         save(folder, checkpoint())
-        board = stack.enter_context(start_logs(folder, args, step))
-        for row in rows:
-            log(folder, board, row, list(rows[0]))
+        (folder / f"source/{step}").mkdir(parents=True, exist_ok=True)
+        for file in (__file__, *envs.sources(args.env)):  # at each start, since they may be edited in between
+            shutil.copyfile(file, folder / f"source/{step}" / Path(file).name)
+        board = stack.enter_context(SummaryWriter(str(folder.resolve()), purge_step=step + 1))
+        board.add_text("hyperparameters", textwrap.indent(json.dumps(settings, indent=0), "    "), step)
         bar = stack.enter_context(tqdm(total=total, initial=step, unit="step", unit_scale=True))
+
         capture = args.cuda_graph and agent.step.is_cuda and tasks.on_device
-        updates = repeat(lambda: update(agent, tasks, optimizer, args), capture)
-        parts = max(ROWS, total // 2_000_000)
+        updates = stack.enter_context(closing(repeat(lambda: update(agent, tasks, optimizer, args), capture)))
+        num_rows = max(ROWS, total // 2_000_000)
         while step < total:
-            start = time.monotonic()
-            first_step = step
-            batches = []
-            while step * parts // total == first_step * parts // total:
+            start, first_step, batches = time.monotonic(), step, []
+            while step * num_rows // total == first_step * num_rows // total:
                 agent.step.fill_(step)
                 batches.append({name: value.item() for name, value in next(updates).items()})
                 if not math.isfinite(batches[-1]["loss"] + batches[-1]["grad_norm"]):
                     raise RunError(f"the loss is not finite at step {step}; {folder} has the last good checkpoint")
                 step += batches[-1].pop("steps")
                 bar.update(min(step, total) - bar.n)
-            means = {name: fmean(batch[name] for batch in batches) for name in batches[0]}
-            speed = round((step - first_step) / (time.monotonic() - start))
-            rows.append({"global_step": step, **means, "SPS": speed, "episodes": len(batches) * tasks.num_envs})
-            save(folder, checkpoint())  # before the row, so that a finished table means a finished checkpoint
-            log(folder, board, rows[-1], list(rows[0]))
-            bar.set_postfix(score=f"{means['score']:.3f}")
-    last = rows[-ROWS // 10 :]
-    score = fmean(row["score"] for row in last)
-    print(f"score {score:.3f} over the last {sum(row['episodes'] for row in last):,} episodes: {folder}")
+            row = {name: fmean(batch[name] for batch in batches) for name in batches[0]}
+            row["SPS"] = round((step - first_step) / (time.monotonic() - start))
+            row["episodes"] = len(batches) * tasks.num_envs
+            for name, value in row.items():
+                board.add_scalar(("losses/" if name.endswith(("loss", "entropy")) else "charts/") + name, value, step)
+            board.flush()
+            rows.append({"global_step": step, **row})
+            save(folder, checkpoint())
+            bar.set_postfix(score=f"{row['score']:.3f}")
+
+    steps_in_last_tenth = np.diff(np.maximum([0, *(row["global_step"] for row in rows)], 0.9 * step))
+    score = fmean([row["score"] for row in rows], steps_in_last_tenth.tolist())
+    print(f"score {score:.3f} over the last tenth of the run: {folder}")
     return folder
 
 
-def parse(flags: list[str]) -> Args:
-    """Flags over their defaults. Those are the task's or the checkpoint's, so three flags are read first."""
-
-    def defaults(env: str = Args.env, run_dir: Path | None = None, resume: bool = False) -> Args:
-        threads = min(torch.get_num_threads(), 4) if env in envs.TASKS | envs.IDS else 1  # they pay on a large batch
-        return Args(run_dir=run_dir, resume=True) if resume else Args(env=env, num_threads=threads)
-
-    default, _ = tyro.cli(defaults, args=flags, add_help=False, return_unknown_args=True)
-    note = f"--env combinatorial has defaults of its own: {envs.defaults('combinatorial')}"
-    return tyro.cli(Args, args=flags, default=default, description=note)
+def parse(flags: list[str]) -> tuple[Args, Args | None]:
+    """The arguments of `train`. With --resume, the flags are read again with the run's settings as their defaults."""
+    args = tyro.cli(Args, args=flags)
+    defaults = Args(**read_checkpoint(args.run_dir)["args"]) if args.resume and args.run_dir else None
+    return tyro.cli(Args, args=flags, default=defaults) if defaults else args, defaults
 
 
 if __name__ == "__main__":
     try:
-        train(parse(sys.argv[1:]))
+        train(*parse(sys.argv[1:]))
+    except Timeout as error:
+        sys.exit(f"error: another process is using {Path(error.lock_file).parent}")
     except (RunError, envs.TaskError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
