@@ -14,7 +14,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = ("pg", "drl", "cca", "qca", "hqca", "fqca", "pg_reward_model")
-FORMAT = 5
+FORMAT = 6
 MACHINE = ("device", "num_threads", "num_workers", "cuda_graph", "run_dir", "resume")  # no part of an experiment
 NO_SOURCE = "unkept"  # the program of a migrated run
 
