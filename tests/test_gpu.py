@@ -1,5 +1,7 @@
 """The CUDA path. `python benchmark/speed.py --gpu` runs these and then the GPU benchmark."""
 
+from unittest import mock
+
 import pytest
 import torch
 from conftest import metrics
@@ -20,11 +22,18 @@ def assert_close(folder, other):
         assert row == pytest.approx(expected, rel=1e-3, abs=1e-4)
 
 
+def assert_captured_and_equal_to_eager(script, **settings):
+    with mock.patch.object(script, "update", wraps=script.update) as update:
+        captured = train(script, **settings)
+    assert update.call_count == 4 < len(metrics(captured))  # three to warm up and one to record; the rest are replays
+    assert_close(captured, train(script, cuda_graph=False, **settings))
+
+
 @pytest.mark.parametrize(("env", "optimizer"), [("hvktd", "adam"), ("rktd", "rmsprop"), ("combinatorial", "adam")])
 def test_the_graph_equals_eager(script, env, optimizer):
     settings = {"env": env, "optimizer": optimizer, "total_timesteps": 14 * BATCH}
     settings |= {"explore_coef": 0.1, "explore_steps": 14 * BATCH}  # a replay must see the cost fall
-    assert_close(train(script, **settings), train(script, cuda_graph=False, **settings))
+    assert_captured_and_equal_to_eager(script, **settings)
 
 
 def test_a_seed_repeats_exactly_at_the_default_size():
@@ -85,5 +94,4 @@ def test_a_gymnasium_task_runs_uncaptured_without_being_told():
 
 
 def test_a_users_batch_is_captured_and_equals_eager():
-    settings = {"env": "my_tasks:Corridor", "total_timesteps": 2000}
-    assert_close(train(hqca, **settings), train(hqca, cuda_graph=False, **settings))
+    assert_captured_and_equal_to_eager(hqca, env="my_tasks:Corridor", total_timesteps=2000)
