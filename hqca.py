@@ -243,8 +243,8 @@ class Agent(nn.Module):
         # Reverse each episode within its own length, so that padding stays last. Doing so twice restores the order.
         t = torch.arange(len(mask), device=mask.device).unsqueeze(1)
         reverse = ((mask.sum(0) - 1 - t) % len(mask)).unsqueeze(-1)
-        features, _ = self.backward_lstm(inputs.take_along_dim(reverse, 0))
-        return features.take_along_dim(reverse, 0)
+        features, _ = self.backward_lstm(inputs.gather(0, reverse.expand_as(inputs)))
+        return features.gather(0, reverse.expand_as(features))
 
 
 class Episodes(NamedTuple):
