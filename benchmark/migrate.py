@@ -1,17 +1,16 @@
-"""Upgrade runs of earlier releases in place. This file alone knows formats 1 to 4.
+"""Upgrade runs of earlier releases in place. This file alone knows formats 1 to 5.
 
     python benchmark/migrate.py runs
 
 It takes run folders, folders of them, and curves that plot.py saved. Each original checkpoint or file of curves stays
-beside the new one, as checkpoint.format4.pt or curves.jsonl.format4.
+beside the new one, as checkpoint.format5.pt or curves.jsonl.format5.
 """
 
-import csv
 import json
 import math
+import re
 import shutil
 import sys
-import zipfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
+from filelock import FileLock
 from folders import FORMAT, NO_SOURCE, Run
 from gymnasium import spaces
 from programs import envs, script
@@ -27,16 +27,17 @@ from programs import envs, script
 pg = script("pg")
 reward_model = script("pg_reward_model")
 ACTOR = "encoder", "lstm", "torso", "policy", "value"
-PLACE = "device", "run_dir", "resume"  # settings that are in args.json and not in a checkpoint
+PLACE = "device", "run_dir", "resume"  # up to format 5, args.json and saved curves had these settings too
+# For each setting that an earlier format lacks, the value that describes what its runs did.
 ADDED = {"discount_gradient": True, "explore_coef": 0.0, "explore_steps": 1e7, "max_grad_norm": None, "bf16": False}
-ADDED |= {"num_workers": 1}
+ADDED |= {"num_workers": 1, "gae_lambda": 1.0}
 
 
 def upgrade_settings(run: Run) -> Run:
-    """The `format`, `script` and `args` of today, for a checkpoint, an args.json or saved curves."""
+    """The `format`, `script` and `args` of today, for a checkpoint or saved curves."""
     name = run["script"]
-    args = ADDED | {"exp_name": name} | run["args"]
-    if run["format"] == 4:
+    args = ADDED | {"exp_name": name} | {key: value for key, value in run["args"].items() if key not in PLACE}
+    if run["format"] >= 4:
         return {"format": FORMAT, "script": name, "args": args}
     args["env_kwargs"] = list(envs.merge_kwargs(args["env_kwargs"]))
     if args["env"] in envs.TASKS:
@@ -136,37 +137,36 @@ def with_waves(old: dict[str, Any]) -> dict[str, Any]:
     return {"agent": actor | phases | model, "optimizer": states}
 
 
+def with_layer_numbers(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Up to format 5 each LSTM was an nn.LSTMCell, whose weights have nn.LSTM's order but no _l0 in their names."""
+    return {re.sub(r"^(backward_)?lstm\.\w+", r"\g<0>_l0", name): weight for name, weight in weights.items()}
+
+
 def upgrade_checkpoint(old: dict[str, Any]) -> dict[str, Any]:
-    old = with_convolutions(old)
-    new = upgrade_settings(old)
-    new = old | new if old["format"] == 4 else new | with_task_and_rows(old, new["args"])
-    return new | with_waves(new) if new["script"] == "pg_reward_model" else new
+    """Apply each later format's changes in turn. The optimiser's state is stored by a weight's position."""
+    new = old | upgrade_settings(old)
+    if old["format"] <= 3:
+        new = upgrade_settings(old) | with_task_and_rows(old, new["args"])
+    if old["format"] <= 4:
+        new = with_convolutions(new)
+    if old["format"] <= 4 and new["script"] == "pg_reward_model":
+        new |= with_waves(new)
+    return new | {"agent": with_layer_numbers(new["agent"])}
 
 
 def upgrade_folder(folder: Path) -> str:
     path = folder / "checkpoint.pt"
-    with pg.claim(folder, resume=True):
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():
-                raise ValueError("its checkpoint has a bad checksum")
+    with FileLock(folder / ".lock", timeout=0):
         old = torch.load(path, "cpu", weights_only=True)
+        if old["format"] == FORMAT:
+            pg.save(folder, old)  # finishes an upgrade that was stopped after it had replaced the checkpoint
         if old["format"] >= FORMAT:
             return f"format {old['format']} already"
-        new = upgrade_checkpoint(old)
+        new: dict[str, Any] = upgrade_checkpoint(old) | {"versions": {}}
+        with suppress(OSError, ValueError, KeyError):  # a damaged args.json loses only the libraries' versions
+            new["versions"] = json.loads((folder / "args.json").read_bytes())["versions"]
         shutil.copy2(path, folder / f"checkpoint.format{old['format']}.pt")
-        about = {}
-        with suppress(OSError, ValueError):  # only the libraries' versions are not in the checkpoint too
-            about = json.loads((folder / "args.json").read_bytes())
-        settings = upgrade_settings(old)
-        settings["args"] = {name: about.get("args", {}).get(name) for name in PLACE} | settings["args"]
-        (folder / "args.json").write_text(json.dumps(about | settings, indent=2))
-        if new["rows"]:
-            with open(folder / "metrics.csv", "w", newline="") as file:
-                table = csv.DictWriter(file, new["rows"][0], extrasaction="ignore")
-                table.writeheader()
-                table.writerows(new["rows"])
-        new["args"] = {name: value for name, value in new["args"].items() if name not in PLACE}
-        pg.save(folder, new)  # last, so that running again finishes an upgrade that was stopped
+        pg.save(folder, new)
     return f"upgraded, a run of {new['script']}.py"
 
 

@@ -1,6 +1,12 @@
 import csv
 import importlib
+import os
+import runpy
+import shlex
+import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +15,7 @@ from folders import SCRIPTS
 import envs
 
 ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests/fixtures"
 CPU = torch.device("cpu")
 SMALL = {"hidden_size": 8, "num_envs": 2, "total_timesteps": 600, "device": "cpu"}
 
@@ -48,6 +55,20 @@ def train(script, **settings):
 
 def resume(script, folder, **settings):
     return script.train(script.Args(run_dir=folder, resume=True, **{"device": "cpu"} | settings))
+
+
+def python(command, **variables):
+    """Run one of the repository's files in a fresh process, with these environment variables added."""
+    file, *flags = shlex.split(command)
+    argv = [sys.executable, ROOT / file, *flags]
+    return subprocess.run(argv, capture_output=True, text=True, errors="replace", env=os.environ | variables)
+
+
+def run_here(command):
+    """Run one of the repository's files as a program in this process, which saves importing torch again."""
+    file, *flags = shlex.split(command)
+    with mock.patch.object(sys, "argv", [file, *flags]):
+        runpy.run_path(str(ROOT / file), run_name="__main__")
 
 
 def checkpoint(folder):

@@ -1,24 +1,22 @@
 """Runs of every released format open whole after benchmark/migrate.py. The releases themselves wrote the fixtures."""
 
+import importlib
 import json
 import shutil
 from pathlib import Path
 
-import luck
 import migrate
 import numpy as np
-import plot
-import programs
 import pytest
-import sweep
 import torch
 import torch.nn.functional as F
-from conftest import ROOT, checkpoint, contents, metrics, resume, train
+from conftest import FIXTURES, checkpoint, contents, metrics, python, resume, run_here, train
+from filelock import FileLock
 from my_tasks import SPACES
 
 import envs
-import hqca
 import pg
+import pg_reward_model
 
 RUNS = {
     "format-1/hqca-full": "hqca",
@@ -34,17 +32,25 @@ RUNS = {
     "format-4/pg-picture": "pg",
     "format-4/qca-vector": "qca",
     "format-4/reward-model": "pg_reward_model",
+    "format-5/cca-hvktd": "cca",
+    "format-5/drl-planes": "drl",
+    "format-5/fqca-picture": "fqca",
+    "format-5/hqca": "hqca",
+    "format-5/pg-batch": "pg",
+    "format-5/pg-combinatorial": "pg",
+    "format-5/qca-vector": "qca",
+    "format-5/reward-model": "pg_reward_model",
 }
 
 
 def old_run(name):
-    return Path(shutil.copytree(ROOT / "tests" / name, "old"))
+    return Path(shutil.copytree(FIXTURES / name, "old"))
 
 
 def by_name(saved):
     """Each weight with its optimiser state, flattened. The encoder's go by their order, as names have moved."""
     return {
-        f"encoder.{i}" if name.startswith("encoder") else name: [
+        f"encoder.{i}" if name.startswith("encoder") else name.removesuffix("_l0"): [
             x.flatten() for x in (weight, *saved["optimizer"].get(i, {}).values())
         ]
         for i, (name, weight) in enumerate(saved["agent"].items())
@@ -52,8 +58,8 @@ def by_name(saved):
 
 
 @pytest.mark.parametrize(("name", "now"), RUNS.items())
-def test_an_earlier_run_keeps_its_rows_weights_optimiser_and_original_and_goes_on(name, now):
-    folder, script = old_run(name), programs.script(now)
+def test_an_earlier_run_keeps_its_rows_weights_optimiser_and_original_and_goes_on(name, now, capsys):
+    folder, script = old_run(name), importlib.import_module(now)
     rows, before, original = metrics(folder), checkpoint(folder), (folder / "checkpoint.pt").read_bytes()
     migrate.main((folder,))
     assert (folder / f"checkpoint.{name[:8].replace('-', '')}.pt").read_bytes() == original
@@ -66,36 +72,47 @@ def test_an_earlier_run_keeps_its_rows_weights_optimiser_and_original_and_goes_o
     assert all(was.items() <= row.items() for was, row in zip(rows, upgraded, strict=False))
     assert upgraded[-1]["global_step"] == before["step"]
 
-    migrated = contents(folder)
+    about = json.loads((folder / "args.json").read_text())
+    assert about == {key: checkpoint(folder)[key] for key in ("format", "script", "args", "versions")}
+    assert about["versions"] == json.loads((FIXTURES / name / "args.json").read_text())["versions"]
+    assert about["args"].keys() == vars(script.Args()).keys() - {"device", "run_dir", "resume"}
+
     migrate.main((folder,))
-    assert contents(folder) == migrated
+    assert json.loads((folder / "args.json").read_text()) == about and len(list(folder.glob("*.pt"))) == 2
     longer = metrics(resume(script, folder, total_timesteps=before["args"]["total_timesteps"] + 120))
     assert longer[: len(upgraded)] == upgraded and longer[-1]["global_step"] > before["step"]
-    luck.main(luck.Luck(folder, episodes=4))
+    assert "nan" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["format-4/hqca", "format-4/pg-picture", "format-4/qca-vector"])
+@pytest.mark.parametrize("name", [name for name in RUNS if (FIXTURES / name / "continued.csv").exists()])
 def test_a_migrated_run_goes_on_as_it_did_in_its_own_release(name):
+    """continued.csv is the metrics.csv that the run's own release wrote when it resumed the run."""
     folder = old_run(name)
     migrate.main((folder,))
     Path("was").mkdir()
     shutil.copy(folder / "continued.csv", "was/metrics.csv")
     expected = metrics("was")
-    resume(programs.script(RUNS[name]), folder, total_timesteps=expected[-1]["global_step"])
-    assert len(expected) > len(metrics(ROOT / "tests" / name)) + 1
+    resume(importlib.import_module(RUNS[name]), folder, total_timesteps=expected[-1]["global_step"])
+    assert len(expected) > len(metrics(FIXTURES / name)) + 1
     for was, row in zip(expected, metrics(folder), strict=True):
         assert row == pytest.approx(was, rel=1e-3, abs=1e-6)
 
 
-@pytest.mark.parametrize("name", [name for name, now in RUNS.items() if now == "pg_reward_model"])
-def test_a_migrated_reward_model_predicts_what_it_did(name):
-    folder, script = old_run(name), programs.script("pg_reward_model")
+@pytest.mark.parametrize("name", [name for name, now in RUNS.items() if now == "pg_reward_model" and name < "format-5"])
+def test_a_reward_model_with_one_hidden_layer_predicts_what_it_did(name):
+    folder, script = old_run(name), pg_reward_model
     weights = [weight for key, weight in checkpoint(folder)["agent"].items() if key.startswith("reward_model")]
     migrate.main((folder,))
-    args, agent, tasks = programs.load_agent(folder, script)
+    args = script.Args(**checkpoint(folder)["args"], device="cpu")
+    agent, tasks = script.build(args, checkpoint(folder))
     e = script.rollout(agent, tasks)
-    steps = torch.cat([e.states, e.observations[:-1].flatten(2), e.observations[1:].flatten(2)], -1)
-    was = F.linear(F.linear(steps, *weights[:2]).relu(), *weights[2:]).gather(-1, e.actions.unsqueeze(-1)).squeeze(-1)
+    was = torch.zeros_like(e.rewards)
+    for _ in e.rewards:  # a state reads the previous reward, so each pass settles one more step's prediction
+        steps = torch.cat(
+            [agent(e.observations, was)[0], e.observations.flatten(2), e.next_observations.flatten(2)], -1
+        )
+        predictions = F.linear(F.linear(steps, *weights[:2]).relu(), *weights[2:]).detach()
+        was = predictions.gather(-1, e.actions.unsqueeze(-1)).squeeze(-1)
     assert was.square().mean() > 1e-6
     assert script.compute_loss(agent, e._replace(rewards=was), args)[1]["reward_loss"] < 1e-12
 
@@ -108,9 +125,29 @@ def test_batches_since_the_last_row_become_a_row():
     assert metrics(folder)[-1]["score"] == pytest.approx(sums["score"] / sums["batches"])
 
 
-def test_a_seed_gives_the_numbers_that_it_gave_in_format_3():
-    for was, row in zip(metrics(ROOT / "tests/format-3/hqca"), metrics(train(hqca, total_timesteps=240)), strict=True):
-        assert {name: row[name] for name in was} == pytest.approx(was, rel=1e-3)
+def test_a_seed_gives_the_numbers_that_it_gave_in_format_5():
+    rows = metrics(train(pg, env="combinatorial", total_timesteps=520))
+    for was, row in zip(metrics(FIXTURES / "format-5/pg-combinatorial"), rows, strict=True):
+        assert row == pytest.approx(was, rel=1e-3)
+
+
+def test_an_upgrade_that_was_stopped_is_finished_by_the_next():
+    folder = old_run("format-3/pg-stopped")
+    migrate.main((folder,))
+    finished = {name: (folder / name).read_bytes() for name in ("args.json", "metrics.csv")}
+    for name in finished:
+        shutil.copy(FIXTURES / "format-3/pg-stopped" / name, folder)
+    migrate.main((folder,))
+    assert {name: (folder / name).read_bytes() for name in finished} == finished
+
+
+def test_a_run_that_is_in_use_is_left_alone():
+    folder = old_run("format-5/hqca")
+    with FileLock(folder / ".lock"):
+        before = contents(folder)
+        with pytest.raises(SystemExit, match="1 of 1"):
+            migrate.main((folder,))
+        assert contents(folder) == before
 
 
 @pytest.mark.parametrize("obs", ["vector", "dict", "image", "first", "tiny", "grey", "large", "planes", "unbounded"])
@@ -133,47 +170,52 @@ def test_a_migrated_run_sees_the_inputs_that_it_was_trained_on(obs):
             tasks.step(torch.tensor([0, 0]))
 
 
-def test_whatever_meets_an_earlier_run_names_the_command():
-    folder = old_run("format-3/pg-stopped")
-    for attempt in (
-        lambda: resume(pg, folder),
-        lambda: plot.main(plot.Plot((folder,))),
-        lambda: luck.main(luck.Luck(folder)),
-        lambda: sweep.main(sweep.Sweep(("pg",), ("rktd",), out=Path()), []),
-    ):
-        with pytest.raises((SystemExit, pg.RunError), match=r"python benchmark/migrate\.py \S*old"):
-            attempt()
+def test_whatever_meets_an_earlier_run_names_the_command_that_then_lets_it_work():
+    old_run("format-5/pg-combinatorial")
+    commands = "pg.py --run-dir old --resume", "benchmark/plot.py old", "benchmark/luck.py old --episodes 4"
+    for command in (*commands, "benchmark/sweep.py --scripts pg --envs rktd --out ."):
+        with pytest.raises(SystemExit, match=r"python benchmark/migrate\.py \S*old"):
+            run_here(command)
+    assert python("benchmark/migrate.py old").returncode == 0
+    for command in commands:
+        run_here(command)
 
 
 def test_a_migrated_sweep_is_found_again_and_plotted_under_honest_names(capsys):
     folder = old_run("format-2")
-    shutil.copytree(ROOT / "tests/format-3/hqca-surprise", folder / "surprise")
+    shutil.copytree(FIXTURES / "format-3/hqca-surprise", folder / "surprise")
     migrate.main((folder,))
-    flags = "--optimizer adam --learning-rate 1e-3 --layer-norm --hidden-size 8 --num-envs 2 --total-timesteps 240"
-    scripts = "hqca --action-scale 0.2", "pg_reward_model --vf-coef 0.01 --reward-coef 0.01"
-    sweep.main(sweep.Sweep(scripts, ("rktd",), (1,), out=folder), flags.split())
-    assert "2 runs, 2 finished already" in capsys.readouterr().out
-    plot.main(plot.Plot((folder,)))
+    before = contents(folder)
+    run_here(
+        "benchmark/sweep.py --scripts 'hqca --action-scale 0.2' 'pg_reward_model --vf-coef 0.01 --reward-coef 0.01'"
+        " --envs rktd --seeds 1 --out old --optimizer adam --learning-rate 1e-3 --layer-norm --hidden-size 8"
+        " --num-envs 2 --total-timesteps 240 --discount-gradient"
+    )
+    assert {path: path.read_bytes() for path in folder.rglob("*.pt")}.items() <= before.items()
+    capsys.readouterr()
+    run_here("benchmark/plot.py old")
     names = {line.split(" | ")[1] for line in capsys.readouterr().out.splitlines()[2:]}
     assert names == {"HQCA", "PG + reward model", "hqca_with_surprises"}
 
 
 def test_saved_curves_are_upgraded_too(capsys):
-    run = json.loads((ROOT / "tests/format-1/cca-full/args.json").read_text())
+    run = json.loads((FIXTURES / "format-1/cca-full/args.json").read_text())
     curves = Path("curves.jsonl")
     curves.write_text(json.dumps(run | {"name": "a", "curves": {"global_step": [240], "score": [0.25]}}) + "\n")
     with pytest.raises(SystemExit, match=r"migrate\.py curves\.jsonl"):
-        plot.main(plot.Plot((curves,)))
+        run_here("benchmark/plot.py curves.jsonl")
     migrate.main((curves,))
-    plot.main(plot.Plot((curves,)))
+    run_here("benchmark/plot.py curves.jsonl")
     assert "| CCA | 1 | 2.4e+02 | 0.25 " in capsys.readouterr().out and Path("curves.jsonl.format1").exists()
 
 
-def test_curves_of_format_4_keep_their_program():
-    run = json.loads((ROOT / "tests/format-4/hqca/args.json").read_text())
-    Path("curves.jsonl").write_text(json.dumps(run | {"name": "a", "program": "abc123", "curves": {}}))
-    migrate.main((Path("curves.jsonl"),))
-    assert json.loads(Path("curves.jsonl").read_text())["program"] == "abc123"
+@pytest.mark.parametrize("name", ["format-4/hqca", "format-5/hqca"])
+def test_curves_keep_their_program_and_get_the_settings_of_a_migrated_folder(name):
+    folder = old_run(name)
+    kept = {"name": "a", "program": "abc123", "curves": {"score": [0.5]}, "commits": ["c0ffee"]}
+    Path("curves.jsonl").write_text(json.dumps(json.loads((folder / "args.json").read_text()) | kept))
+    migrate.main((Path("curves.jsonl"), folder))
+    assert json.loads(Path("curves.jsonl").read_text()) == json.loads((folder / "args.json").read_text()) | kept
 
 
 def test_a_damaged_run_is_named_and_left_alone_and_the_others_are_upgraded(capsys):
