@@ -27,6 +27,7 @@ from statistics import fmean
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # or torch's idle threads spin, and stall any other run
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large tensors, which are quicker to map
 
 import numpy as np
 import torch
