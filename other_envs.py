@@ -83,7 +83,7 @@ def check_size(obs_shape: Sequence[int]) -> None:
 
 def default_arguments(creator: Any) -> dict[str, Any]:
     """The default of each argument of a function, or of a class and the classes that it inherits from."""
-    found = {}
+    found: dict[str, Any] = {}
     for part in reversed(getattr(creator, "__mro__", [creator])):
         with suppress(ValueError):  # a built-in has no signature
             found |= {name: argument.default for name, argument in inspect.signature(part).parameters.items()}
@@ -210,7 +210,7 @@ class Copies(gym.Env):
         self.actions = action_list(first.action_space)
         axes = len(self.space.shape) if isinstance(self.space, spaces.Box) else 0
         self.flat = not (axes == 3 or (axes == 2 and self.space.dtype == np.uint8))
-        self.shape = (spaces.flatdim(self.space),) if self.flat else self.space.shape
+        self.shape: Any = (spaces.flatdim(self.space),) if self.flat else self.space.shape
         if self.flat:
             check_size(self.shape)
         self.envs |= {i: self.new_copy() for i in self.indices[1:]}
@@ -482,7 +482,8 @@ class Normalized(Batch):
         self.sizes = f"observations of shape {task.obs_shape} and {task.num_actions} actions"
         if saved.get("sizes", self.sizes) != self.sizes:
             raise TaskError(f"{env} now has {self.sizes}, but the run was trained on {saved['sizes']}")
-        self.channel_axis, self.sides = saved.get("layout") or layout(task)
+        chosen: tuple[Any, Any] = saved.get("layout") or layout(task)
+        self.channel_axis, self.sides = chosen
         if self.channel_axis is None:
             shape = [math.prod(task.obs_shape)]
         else:

@@ -11,7 +11,7 @@ import math
 import re
 import shutil
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +33,21 @@ ADDED = {"discount_gradient": True, "explore_coef": 0.0, "explore_steps": 1e7, "
 ADDED |= {"num_workers": 1, "gae_lambda": 1.0}
 
 
+def quoted(pair: str) -> str:
+    """Up to format 5, name=no gave the task the text "no". It now needs quotes to do so."""
+    name, _, text = (part.strip() for part in pair.partition("="))
+    return f"{name}={text!r}" if text.lower() in envs.SWITCHES else pair
+
+
 def upgrade_settings(run: Run) -> Run:
     """The `format`, `script` and `args` of today, for a checkpoint or saved curves."""
     name = run["script"]
     args = ADDED | {"exp_name": name} | {key: value for key, value in run["args"].items() if key not in PLACE}
+    args["env_kwargs"] = [quoted(pair) for pair in envs.merge_kwargs(args["env_kwargs"])]
+    if f"{args['env']}-v0" in envs.IDS:
+        args["env"] = f"envs:{args['env']}-v0"  # RKTD was the one-copy view, and now means rktd
     if run["format"] >= 4:
         return {"format": FORMAT, "script": name, "args": args}
-    args["env_kwargs"] = list(envs.merge_kwargs(args["env_kwargs"]))
     if args["env"] in envs.TASKS:
         args["reward_scale"] = None
     elif args["env"] in envs.IDS:
@@ -106,10 +114,8 @@ def with_task_and_rows(old: dict[str, Any], args: dict[str, Any]) -> dict[str, A
     """What format 4 added to a checkpoint, and what it kept."""
     new = {name: old[name] for name in ("agent", "optimizer", "rng", "step")}
     papers = args["env"] in envs.TASKS
-    envs.task_class(args["env"])  # imports a user's module
-    kwargs = envs.parse_kwargs(args["env_kwargs"])
-    new["task"] = {} if papers else fixed_inputs(envs.Hosted(args["env"], 1, torch.device("cpu"), kwargs).space)
-    tasks = envs.make(args["env"], 1, "cpu", env_kwargs=args["env_kwargs"], saved=new["task"])
+    with closing(envs.make(args["env"], 1, "cpu", env_kwargs=args["env_kwargs"], saved={"learning": False})) as tasks:
+        new["task"] = {} if papers else fixed_inputs(tasks.task.copies.space)
     new["rows"] = upgrade_rows(old, tasks.horizon if papers else math.nan)  # a Gymnasium task's were not counted
     return new
 
@@ -151,6 +157,8 @@ def upgrade_checkpoint(old: dict[str, Any]) -> dict[str, Any]:
         new = with_convolutions(new)
     if old["format"] <= 4 and new["script"] == "pg_reward_model":
         new |= with_waves(new)
+    if new["task"]:  # up to format 5, the values of a user's task were cast, and its planes were clipped
+        new["task"] = new["task"] | {"lossy": True}
     return new | {"agent": with_layer_numbers(new["agent"])}
 
 

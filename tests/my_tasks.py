@@ -190,6 +190,7 @@ class Corridor(envs.Batch):
     """Walk right to a goal that pays 1000. It goes on paying, and edits its actions and its observation in place."""
 
     horizon = 6
+    on_device = True
 
     def __init__(self, num_envs, device, goal=3, fault=None):
         super().__init__(num_envs, device, obs_shape=(1,), num_actions=2)

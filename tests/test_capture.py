@@ -44,6 +44,7 @@ class Trace(TorchDispatchMode):
 def test_an_iteration_stays_on_the_device_and_repeats_exactly(script, build, env, settings, monkeypatch):
     """The meta device holds no data, so a read back to the host or a data-dependent shape raises."""
     monkeypatch.setattr(envs.Combinatorial, "horizon", 3)
+    monkeypatch.setattr("other_envs.Normalized.play_at_random", lambda _: None)  # set-up, which may read a tensor
     short = ("phases=1,1,1",) if env.endswith("ktd") else ()
     own = {name: value for name, value in settings.items() if hasattr(script.Args, name)}
     agent, tasks, args = build(script, torch.device("meta"), env=env, env_kwargs=short, **own)
