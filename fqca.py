@@ -345,7 +345,7 @@ def settle(args: Args) -> None:
     """Turn the settings into plain Python values, put the task's own in place of None, and check each."""
     args.env = envs.spelling(args.env)
     args.env_kwargs = envs.merge_kwargs(args.env_kwargs)
-    defaults = envs.defaults(args.env)
+    defaults = {} if args.resume else envs.defaults(args.env)  # on resuming, None stands for the run's value
     for field in fields(args):
         name, value = field.name, getattr(args, field.name)
         value = defaults.get(name) if value is None else value
@@ -369,12 +369,13 @@ def read_checkpoint(run_dir: Path | str) -> dict[str, Any]:
 def resumed(args: Args, stored: dict[str, Any], defaults: Args) -> Args:
     """The `stored` settings of a run, with the changes that `args` asks for. A value at its default asks for none."""
     asked = {name: value for name, value in vars(args).items() if value != getattr(defaults, name)}
-    for name in asked.keys() & stored.keys() - MAY_CHANGE:
-        if asked[name] != stored[name]:
+    old, new = Args(**stored), Args(**stored | asked)
+    for name in stored.keys() - MAY_CHANGE:
+        if getattr(new, name) != getattr(old, name):
             raise RunError(f"--resume cannot change {name}, which was {stored[name]}")
-    if asked.get("total_timesteps", math.inf) < stored["total_timesteps"]:
-        raise RunError(f"--resume cannot lower total_timesteps, which was {stored['total_timesteps']:g}")
-    return Args(**stored | asked)
+    if new.total_timesteps < old.total_timesteps:
+        raise RunError(f"--resume cannot lower total_timesteps, which was {old.total_timesteps:g}")
+    return new
 
 
 def build(args: Args, saved: dict[str, Any]) -> tuple[Agent, envs.Batch]:
@@ -432,7 +433,7 @@ def train(args: Args, defaults: Args | None = None) -> Path:
     name = f"{args.env[:80]}__{args.exp_name[:80]}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
     folder = Path(args.run_dir or "runs/" + re.sub(r"[^\w-]", "_", name)).expanduser()
     saved = read_checkpoint(folder) if args.resume else {}
-    args = resumed(args, saved["args"], defaults or Args(env=args.env)) if saved else args
+    args = resumed(args, saved["args"], defaults or Args(resume=True)) if saved else args
     total = args.total_timesteps = math.ceil(args.total_timesteps)
     settings = {name: value for name, value in vars(args).items() if name not in ("device", "run_dir", "resume")}
     versions = {name: version(name) for name in ("torch", "numpy", "gymnasium", "tyro")}
@@ -463,7 +464,7 @@ def train(args: Args, defaults: Args | None = None) -> Path:
 
         folder.mkdir(parents=True, exist_ok=True)
         stack.enter_context(FileLock(folder / ".lock", timeout=0))
-        if not args.resume and any(folder.glob("[!.]*")):
+        if not saved and any(folder.glob("[!.]*")):
             raise RunError(f"{folder} is not empty: add --resume, or choose another --run-dir")
         print(f"{SCRIPT}.py on {tasks.device}, task {args.env} ({tasks.describe()}), folder {folder}", flush=True)
         save(folder, checkpoint())
@@ -505,7 +506,7 @@ def train(args: Args, defaults: Args | None = None) -> Path:
 def parse(flags: list[str]) -> tuple[Args, Args | None]:
     """The arguments of `train`. With --resume, the flags are read again with the run's settings as their defaults."""
     args = tyro.cli(Args, args=flags)
-    defaults = Args(**read_checkpoint(args.run_dir)["args"]) if args.resume and args.run_dir else None
+    defaults = Args(**read_checkpoint(args.run_dir)["args"], resume=True) if args.resume and args.run_dir else None
     return tyro.cli(Args, args=flags, default=defaults) if defaults else args, defaults
 
 
