@@ -359,13 +359,13 @@ class RunError(Exception):
 def settle(args: Args) -> None:
     """Turn the settings into plain Python values, put the task's own in place of None, and check each."""
     args.env = envs.spelling(args.env)
-    args.env_kwargs = envs.merge_kwargs(args.env_kwargs)
+    args.env_kwargs = tuple(map(str, envs.merge_kwargs(args.env_kwargs)))
     defaults = {} if args.resume else envs.defaults(args.env)  # on resuming, None stands for the run's value
     for field in fields(args):
         name, value = field.name, getattr(args, field.name)
         value = defaults.get(name) if value is None else value
         value = value.item() if isinstance(value, np.generic) else value
-        setattr(args, name, str(value) if isinstance(value, Path | torch.device) else value)
+        setattr(args, name, Path(value) if value and field.type in (Path, Path | None) else value)
         if get_origin(field.type) is Literal and value not in get_args(field.type):
             raise RunError(f"{name} must be one of {get_args(field.type)}, not {value!r}")
         for endings, (low, high) in LIMITS.items():
@@ -451,6 +451,7 @@ def train(args: Args, defaults: Args | None = None) -> Path:
     args = resumed(args, saved["args"], defaults or Args(resume=True)) if saved else args
     total = args.total_timesteps = math.ceil(args.total_timesteps)
     settings = {name: value for name, value in vars(args).items() if name not in ("device", "run_dir", "resume")}
+    settings |= {name: str(value) for name, value in settings.items() if isinstance(value, Path)}
     versions = {name: version(name) for name in ("torch", "numpy", "gymnasium", "tyro")}
     about = {"format": FORMAT, "script": SCRIPT, "args": settings, "versions": versions}
 
