@@ -444,11 +444,11 @@ def train(args: Args, defaults: Args | None = None) -> Path:
             row = {name: fmean(batch[name] for batch in batches) for name in batches[0]}
             row["SPS"] = round((step - first_step) / (time.monotonic() - start))
             row["episodes"] = len(batches) * tasks.num_envs
+            rows.append({"global_step": step, **row})
+            save(folder, checkpoint())  # first, or a full disk is met by TensorBoard's thread, which prints a traceback
             for name, value in row.items():
                 board.add_scalar(("losses/" if name.endswith(("loss", "entropy")) else "charts/") + name, value, step)
             board.flush()
-            rows.append({"global_step": step, **row})
-            save(folder, checkpoint())
             bar.set_postfix(score=f"{row['score']:.3f}")
 
     steps_in_last_tenth = np.diff(np.maximum([0, *(row["global_step"] for row in rows)], 0.9 * step))
