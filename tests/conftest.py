@@ -1,5 +1,5 @@
 import csv
-import importlib
+import importlib.util
 import os
 import runpy
 import shlex
@@ -95,3 +95,12 @@ def copy_of(name, path, *edits):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(source, encoding="utf-8")
     return Path(path).resolve()
+
+
+def load(path):
+    """Import a user's copy of a script."""
+    spec = importlib.util.spec_from_file_location(Path(path).stem, path)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # tyro looks there for the comments on Args
+    spec.loader.exec_module(module)
+    return module

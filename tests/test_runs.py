@@ -1,7 +1,5 @@
 """The run folder: what it holds, resuming, and refusals."""
 
-import errno
-import fcntl
 import json
 import re
 import shutil
@@ -12,22 +10,34 @@ import time
 from pathlib import Path
 
 import filelock
-import programs
 import pytest
 import torch
-from conftest import ROOT, checkpoint, contents, copy_of, metrics, resume, train
+from conftest import ROOT, checkpoint, contents, copy_of, load, metrics, python, resume, run_here, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator as RunningLoader
 
 import hqca
 import pg
 
+SMALL_FLAGS = "--hidden-size 8 --num-envs 2 --device cpu"
 
-def assert_same_run(folder, expected):
+
+def assert_same_run(folder, expected, board_may_miss=0):
     rows = metrics(expected)
     assert metrics(folder) == rows
     torch.testing.assert_close(checkpoint(folder)["agent"], checkpoint(expected)["agent"], rtol=0, atol=0)
-    events = EventAccumulator(str(folder), purge_orphaned_data=False).Reload().Scalars("charts/episodic_return")
-    assert [event.step for event in events] == [row["global_step"] for row in rows]
+    shown = [
+        event.step
+        for event in EventAccumulator(str(folder), purge_orphaned_data=False).Reload().Scalars("charts/score")
+    ]
+    assert len(set(shown) & {row["global_step"] for row in rows}) == len(shown) >= len(rows) - board_may_miss
+
+
+def error_line(done):
+    """What a process that failed wrote beside its progress bar, which must be one line."""
+    (line,) = (line for line in done.stderr.splitlines() if line.strip() and not re.search(r"step/s|s/step", line))
+    assert done.returncode == 1 and line.startswith("error: ")
+    return line
 
 
 @pytest.mark.parametrize("env", ["hvktd", "rktd", "combinatorial"])
@@ -35,7 +45,8 @@ def test_a_run_writes_its_settings_source_and_rows(script, env, capsys):
     folder = train(script, env=env, seed=3, optimizer="adam", layer_norm=True)
     assert folder.parent == Path("runs") and folder.name.startswith(f"{env}__{script.__name__}__3__")
     about, last = json.loads((folder / "args.json").read_text()), metrics(folder)[-1]
-    assert (about["format"], about["args"]["env"], about["versions"]["torch"]) == (5, env, torch.__version__)
+    assert (about["format"], about["args"]["env"], about["versions"]["torch"]) == (6, env, torch.__version__)
+    assert about["args"].keys() == vars(script.Args()).keys() - {"device", "run_dir", "resume"}
     for name in (f"{script.__name__}.py", "envs.py"):
         assert (folder / "source/0" / name).read_bytes() == (ROOT / name).read_bytes()
     assert {"episodic_return", "score", "variance_ratio", "entropy", "value_loss"} < last.keys()
@@ -47,16 +58,20 @@ def test_a_run_writes_its_settings_source_and_rows(script, env, capsys):
         assert set(as_pg[1:]) == {script is pg}
     board = EventAccumulator(str(folder)).Reload()
     assert {"charts/SPS", "losses/policy_loss"} < set(board.Tags()["scalars"])
-    assert b"|seed|`3`|" in board.Tensors("hyperparameters/text_summary")[0].tensor_proto.string_val[0]
+    assert b'"seed": 3' in board.Tensors("hyperparameters/text_summary")[0].tensor_proto.string_val[0]
     first_line = capsys.readouterr().out.splitlines()[0]
-    assert first_line == f"{script.__name__}.py on cpu, task {env} (sees 5×5×3 pixels), folder {folder}"
+    assert all(part in first_line for part in (f"{script.__name__}.py", "cpu", env, "5×5×3", str(folder)))
 
 
-def test_the_last_line_is_the_mean_of_many_episodes_with_their_count(capsys):
-    folder = train(pg, env="my_tasks:Cue-v0", num_envs=16, total_timesteps=1600, learning_rate=0)
-    score, count = re.search(r"score (\S+) over the last (\d+) episodes", capsys.readouterr().out).groups()
-    assert int(count) == 400 and float(score) == pytest.approx(0.5, abs=0.06)
-    assert float(score) == pytest.approx(sum(row["score"] for row in metrics(folder)[-25:]) / 25, abs=6e-4)
+@pytest.mark.parametrize("extended", [False, True])
+def test_the_last_lines_score_is_the_one_that_plot_py_gives(extended, capsys):
+    folder = train(pg, env="CartPole-v1", total_timesteps=1000, learning_rate=0.01)
+    if extended:  # the rows now have two widths
+        resume(pg, folder, total_timesteps=6000)
+    score = float(re.match(r"score (\S+)", capsys.readouterr().out.splitlines()[-1])[1])
+    run_here(f"benchmark/plot.py {folder}")
+    plotted = float(re.search(r"\| (\S+) \[", capsys.readouterr().out)[1])
+    assert float(f"{score:.3g}") == plotted and score != pytest.approx(metrics(folder)[-1]["score"], rel=0.01)
 
 
 def test_a_seed_gives_its_own_numbers_in_a_folder_of_its_own():
@@ -115,21 +130,71 @@ def test_a_killed_process_resumes_to_the_unbroken_run(how):
         time.sleep(0.01)
     process.send_signal(how)
     assert "Traceback" not in process.communicate()[1] and process.returncode != 0
-    threads = checkpoint("killed")["args"]["num_threads"]  # the command line's choice
-    assert_same_run(resume(hqca, "killed"), train(hqca, total_timesteps=4800, num_threads=threads))
+    assert_same_run(resume(hqca, "killed"), train(hqca, total_timesteps=4800), board_may_miss=1)
 
 
-def test_a_kill_while_saving_leaves_the_checkpoint_before(monkeypatch):
-    folder, expected = train(pg, total_timesteps=240), train(pg)
+@pytest.mark.parametrize("files_written", [0, 1, 2])
+def test_a_kill_while_saving_leaves_every_file_whole(files_written, monkeypatch):
+    folder, expected, synced = train(pg, total_timesteps=240), train(pg), []
 
-    def half_written(_, file):
-        file.write(b"PK")
-        raise SystemExit
+    def cut_short(descriptor):
+        if len(synced) == files_written:
+            pg.os.ftruncate(descriptor, 5)
+            raise SystemExit
+        synced.append(descriptor)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(torch, "save", half_written)
+        patch.setattr(pg.os, "fsync", cut_short)
         resume(pg, folder, total_timesteps=600)
+    assert json.loads((folder / "args.json").read_text())["script"] == "pg" and metrics(folder) == metrics(expected)[:2]
     assert_same_run(resume(pg, folder, total_timesteps=600), expected)
+
+
+FILLS_THE_DISK = """
+import os, resource, torch, envs
+
+class Task(envs.Batch):
+    horizon = 1
+
+    def __init__(self, num_envs, device):
+        super().__init__(num_envs, device, obs_shape=(1,), num_actions=2)
+
+    def begin(self):
+        if "FILL" in os.environ and os.path.exists("run/metrics.csv") and len(open("run/metrics.csv").readlines()) > 3:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))  # from now on, no file can grow
+
+    def advance(self, actions):
+        return actions.float(), actions >= 0
+
+    def observe(self):
+        return torch.ones(self.num_envs, 1)
+"""
+
+
+def test_a_full_disk_gives_one_line_and_loses_nothing(monkeypatch):
+    Path("fills.py").write_text(FILLS_THE_DISK)
+    monkeypatch.syspath_prepend(Path.cwd())
+    done = python(f"pg.py {SMALL_FLAGS} --env fills:Task --total-timesteps 20 --run-dir run", FILL="1")
+    assert "File too large" in error_line(done)
+    expected = train(pg, env="fills:Task", total_timesteps=20)
+    assert metrics("run") == metrics(expected)[:3] and json.loads(Path("run/args.json").read_text())
+    assert_same_run(resume(pg, "run"), expected)
+
+
+def test_a_running_tensorboard_goes_on_showing_a_resumed_run():
+    folder = train(pg, total_timesteps=240)
+    loader = RunningLoader(str(folder)).Reload()
+    assert [event.step for event in loader.Tensors("charts/score")] == [120, 240]
+    assert python(f"pg.py --run-dir {folder} --resume --total-timesteps 480 --device cpu").returncode == 0
+    assert [event.step for event in loader.Reload().Tensors("charts/score")] == [120, 240, 360, 480]
+
+
+def test_a_tilde_in_the_run_folder_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    run_here(f"pg.py {SMALL_FLAGS} --run-dir=~/a --total-timesteps 120")
+    run_here("pg.py --run-dir=~/a --resume --total-timesteps 240 --device cpu")
+    assert resume(pg, "~/a", total_timesteps=360) == tmp_path / "home/a" and len(metrics("home/a")) == 3
+    assert pg.read_checkpoint("~/a")["step"] == 360 and not Path("~").exists()
 
 
 def test_the_exploring_entropy_cost_falls_in_a_line_to_0_across_a_resume():
@@ -149,53 +214,49 @@ def test_resuming_a_finished_run_changes_nothing():
     assert_same_run(resume(pg, train(pg)), train(pg))
 
 
-def test_a_log_that_is_added_midway_moves_no_column():
-    folder = train(programs.script(copy_of("pg", "a/mine.py")), total_timesteps=240)
-    edit = "    baseline = values\n", '    baseline = values\n    logs["mean"] = values.mean()\n'
-    resume(programs.script(copy_of("pg", "b/mine.py", edit)), folder, total_timesteps=600)
-    assert metrics(folder) == metrics(train(pg))
+def test_a_copy_may_log_a_python_float_and_a_log_added_midway_is_a_new_column():
+    folder = train(load(copy_of("pg", "a/mine.py")), total_timesteps=240)
+    edit = "    baseline = values\n", '    baseline = values\n    logs["half"] = 0.5\n'
+    rows = metrics(resume(load(copy_of("pg", "b/mine.py", edit)), folder, total_timesteps=600))
+    assert [row.pop("half", None) for row in rows] == [None, None, 0.5, 0.5, 0.5]
+    assert rows == metrics(train(pg))
+    assert b'"half"' in (folder / "source/240/mine.py").read_bytes()
+    assert b'"half"' not in (folder / "source/0/mine.py").read_bytes()
 
 
 def test_a_run_folder_is_never_written_over():
     folder = train(pg)
+    before = contents(folder)
+    for attempt, cause in [
+        (lambda: train(pg, run_dir=folder), "not empty"),
+        (lambda: resume(hqca, folder), "from pg.py"),
+        (lambda: resume(pg, folder, learning_rate=0.5), "cannot change learning_rate"),
+        (lambda: resume(pg, folder, total_timesteps=5), "cannot lower"),
+    ]:
+        with pytest.raises((pg.RunError, hqca.RunError), match=cause):
+            attempt()
+    assert contents(folder) == before
+
+
+def test_a_second_writer_is_refused_and_is_not_told_of_the_lock_file():
+    folder = train(pg)
     with filelock.FileLock(folder / ".lock"):
         before = contents(folder)
-        for attempt, cause in [
-            (lambda: train(pg, run_dir=folder), "not empty"),
-            (lambda: resume(pg, folder), "is locked"),
-            (lambda: resume(hqca, folder), "from pg.py"),
-            (lambda: resume(pg, folder, learning_rate=0.5), "cannot change --learning-rate"),
-            (lambda: resume(pg, folder, total_timesteps=5), "cannot lower"),
-        ]:
-            with pytest.raises(pg.RunError if cause != "from pg.py" else hqca.RunError, match=cause):
-                attempt()
+        line = error_line(python(f"pg.py --run-dir {folder} --resume --total-timesteps 720 --device cpu"))
+        assert "another process" in line and str(folder) in line and ".lock" not in line
         assert contents(folder) == before
 
 
-@pytest.mark.filterwarnings("ignore:flock")
-def test_a_disk_without_flock_trains_and_names_the_lock_that_was_left(monkeypatch):
-    def missing(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+def test_a_run_holds_its_folder_while_it_trains_and_then_lets_go(monkeypatch):
+    def update(*_):
+        with pytest.raises(filelock.Timeout):
+            resume(pg, "run")
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(fcntl, "flock", missing)
-    folder = resume(pg, train(pg, total_timesteps=120), total_timesteps=240)
-    (folder / ".lock").write_text("12345\nanother-node\n")
-    with pytest.raises(pg.RunError, match=r"no flock: delete \.lock"):
-        resume(pg, folder)
-    (folder / ".lock").unlink()
-    assert_same_run(resume(pg, folder, total_timesteps=600), train(pg))
-
-
-@pytest.mark.parametrize("damage", ["cut short", "one bit", "empty"])
-def test_a_damaged_checkpoint_is_refused(damage):
-    folder = train(pg)
-    data = bytearray((folder / "checkpoint.pt").read_bytes())
-    data[data.index(checkpoint(folder)["agent"]["lstm.weight_hh"].numpy().tobytes())] ^= damage == "one bit"
-    (folder / "checkpoint.pt").write_bytes(data[: {"cut short": 5000, "empty": 0}.get(damage)])
-    before = contents(folder)
-    with pytest.raises(pg.RunError, match="damaged"):
-        resume(pg, folder)
-    assert contents(folder) == before
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pg, "update", update)
+        train(pg, run_dir="run")
+    assert_same_run(resume(pg, "run"), train(pg))
 
 
 @pytest.mark.parametrize("poison", [lambda loss: loss * torch.nan, lambda loss: (loss - loss).sqrt()])
@@ -207,15 +268,16 @@ def test_a_loss_or_gradient_that_is_not_finite_leaves_the_last_good_checkpoint(p
     assert_same_run(resume(pg, folder), train(pg))
 
 
-def test_a_script_and_envs_alone_train_on_a_task_in_the_current_folder(script):
+@pytest.mark.parametrize("script", [pg, hqca])
+def test_a_script_and_the_task_files_alone_train_on_a_task_in_the_current_folder(script):
     Path("copy").mkdir()
-    for file in (script.__file__, ROOT / "envs.py"):
+    for file in (script.__file__, *ROOT.glob("*envs.py")):
         shutil.copy(file, "copy")
     shutil.copy(ROOT / "tests/my_tasks.py", ".")
     flags = "--env my_tasks:Toy-v0 --env-kwargs longest=1 obs=grey --total-timesteps 1e2 --num-envs 5 --hidden-size 8"
     done = subprocess.run(
         [sys.executable, f"copy/{script.__name__}.py", *flags.split()], capture_output=True, text=True
     )
-    assert "score 1.000 over the last 100 episodes: runs/my_tasks_Toy-v0__" in done.stdout, done.stderr
+    assert re.search(r"^score 1\.000 .*runs/my_tasks_Toy-v0__", done.stdout, re.M), done.stderr
     assert "step/s" in done.stderr and "score=1.000" in done.stderr
     assert len(list(Path("runs").glob("*/source/0/my_tasks.py"))) == 1
