@@ -49,6 +49,18 @@ def build():
     return build
 
 
+def one_step_episodes(script, agent, actions, rewards, states, log_probs, values):
+    """Episodes of one step, [1, B], for which the agent is made to give these states, log-probabilities and values."""
+    agent.forward = lambda *_: (states, log_probs, values)
+    views = torch.zeros(*actions.shape, 5, 5, 3)
+    fields = {"observations": views, "next_observations": views, "actions": actions, "rewards": rewards}
+    return episodes_of(script, mask=actions >= 0, **fields)
+
+
+def episodes_of(script, **fields):
+    return script.Episodes(*(fields[name] for name in script.Episodes._fields))
+
+
 def train(script, **settings):
     return script.train(script.Args(**SMALL | settings))
 

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from conftest import train
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -105,3 +106,19 @@ def test_each_result_is_one_training_step_whether_run_or_replayed(monkeypatch):
         next(results)
         events.append("|")
     assert " ".join(events) == "run | run | run | record replay | replay |"
+
+
+def test_training_closes_its_graph_before_it_ends_even_if_the_caller_keeps_the_error(monkeypatch):
+    """A graph that was left to the garbage collector could be destroyed during the next run's capture."""
+    closed = []
+
+    def repeat(work, capture):
+        try:
+            yield work() | {"loss": torch.tensor(torch.nan)}
+        finally:
+            closed.append(True)
+
+    monkeypatch.setattr(hqca, "repeat", repeat)
+    with pytest.raises(hqca.RunError) as kept:
+        train(hqca)
+    assert closed and kept.traceback

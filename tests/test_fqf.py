@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from conftest import one_step_episodes
 from scipy import integrate, optimize, special, stats
 
 import fqca
@@ -49,7 +50,7 @@ def test_the_scripts_loss_learns_fractions_and_quantiles_that_beat_an_even_grid(
     state, zero = torch.randn(16) / 4, torch.zeros(1, n)
     for _ in range(800):
         returns = torch.tensor(inverse(torch.rand(1, n).numpy())).float()
-        episodes = fqca.Episodes(state.expand(1, n, 16), zero.unsqueeze(-1), zero, zero.long(), returns, zero == 0)
+        episodes = one_step_episodes(fqca, agent, zero.long(), returns, state.expand(1, n, 16), zero[..., None], zero)
         optimizer.zero_grad()
         fqca.compute_loss(agent, episodes, args)[0].backward()
         optimizer.step()
@@ -92,7 +93,8 @@ def test_on_an_even_grid_the_uneven_loss_is_qcas():
 def test_the_mean_baseline_weights_each_quantile_by_its_gap(build):
     agent, tasks, args = build(fqca, baseline="mean", gamma=1, num_envs=1)
     e = fqca.rollout(agent, tasks)
-    gaps = (args.fraction_rate * agent.proposal(e.states[0, 0])).softmax(-1).detach()
+    state, log_probs, value = (x[0, 0] for x in agent(e.observations, e.rewards))
+    gaps = (args.fraction_rate * agent.proposal(state)).softmax(-1).detach()
     levels = torch.tensor(midpoints(gaps.cumsum(0)[:-1].numpy())).float()
-    mean = e.log_probs[0, 0].exp() @ agent.quantiles(e.states[0, 0], e.values[0, 0], levels) @ gaps
+    mean = log_probs.exp() @ agent.quantiles(state, value, levels) @ gaps
     torch.testing.assert_close(fqca.compute_loss(agent, e, args)[2]["advantage"][0, 0], e.rewards.sum() - mean)

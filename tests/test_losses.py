@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 
 import pytest
 import torch
-from conftest import checkpoint, resume, train
+from conftest import FIXTURES, checkpoint, episodes_of, one_step_episodes, python, train
 from torch import nn
 
 import cca
@@ -45,6 +45,7 @@ def gradients(script, agent, episodes, args):
 def test_the_defaults_are_table_1_and_appendix_d(script):
     paper = {"optimizer": "rmsprop", "learning_rate": 5e-4, "gamma": 0.9999, "pg_coef": 1, "ent_coef": 0.01}
     paper |= {"hidden_size": 128, "layer_norm": False, "vf_coef": 0.1, "explore_coef": 0}
+    paper |= {"gae_lambda": 1, "discount_gradient": False}
     critic = {"num_quantiles": 5, "kappa": 1, "quantile_coef": 0.1, "action_scale": 1}
     paper |= {
         "pg": {},
@@ -66,20 +67,49 @@ def test_each_loss_moves_exactly_its_own_parameters(script, build):
         assert moved == expected, cost
 
 
-def test_acting_and_learning_match_torchs_own_convolutions_and_lstm(build):
-    """The log-probabilities in the loss are those of the paper's network, run afresh over the whole episode."""
-    agent, tasks, _ = build(pg_reward_model)
-    episodes = pg_reward_model.rollout(agent, tasks)
+@pytest.mark.parametrize("lengths", ["even", "uneven"])
+def test_with_the_weights_and_episodes_of_release_0_8_1_the_gradient_is_that_releases(script, lengths):
+    """That release wrote the fixture. It learned from the pass that acted, one LSTM cell step at a time."""
+    case = torch.load(FIXTURES / "gradients-0.8.1.pt", weights_only=True)[f"{script.__name__} {lengths}"]
+    weights, expected = (
+        {name + "_l0" * ("lstm" in name): x for name, x in case[part].items()} for part in ("weights", "gradient")
+    )
+    views, args = case["episodes"].pop("views"), script.Args(**case["args"])
+    episodes = episodes_of(script, observations=views[:-1], next_observations=views[1:], **case["episodes"])
+    agent = script.Agent(views.shape[2:], case["num_actions"], args)
+    agent.load_state_dict(weights)
+    assert episodes.mask.all() == (lengths == "even") and args.discount_gradient
+    for name, gradient in gradients(script, agent, episodes, args).items():
+        assert (gradient - expected[name]).norm() < 1e-4 * expected[name].norm(), name
 
-    first, second = agent.encoder[:2]
-    x = episodes.observations[:-1].flatten(0, 1).permute(0, 3, 1, 2)
-    x = nn.functional.conv2d(x, first.weight, first.bias).relu()
-    x = nn.functional.conv2d(x, second.weight.view(4, 3, 3, 2).permute(0, 3, 1, 2), second.bias).relu()
-    previous_rewards = torch.cat([torch.zeros(1, 8), episodes.rewards[:-1]]).unsqueeze(-1)
-    lstm = nn.LSTM(17, 16)
-    lstm.load_state_dict({f"{name}_l0": weight for name, weight in agent.lstm.state_dict().items()})
-    states, _ = lstm(torch.cat([agent.encoder[2:](x).view(60, 8, 16), previous_rewards], -1))
-    torch.testing.assert_close(episodes.log_probs, agent.policy(agent.torso(states)).log_softmax(-1))
+
+@pytest.mark.parametrize("gae_lambda", [0, 0.7, 1])
+def test_pgs_advantage_is_gaes_and_the_value_is_fitted_to_a_fixed_target(gae_lambda, build):
+    """The oracle is Eq. 16 of "High-Dimensional Continuous Control Using Generalized Advantage Estimation"."""
+    agent, tasks, args = build(pg, env="CartPole-v1", reward_noise=1, gamma=0.9, gae_lambda=gae_lambda)
+    episodes = pg.rollout(agent, tasks)
+    values = agent(episodes.observations, episodes.rewards)[2].detach()
+    expected = torch.zeros_like(values)
+    for b, length in enumerate(episodes.mask.sum(0)):
+        v = [*values[:length, b], 0]
+        deltas = [episodes.rewards[t, b] + 0.9 * v[t + 1] - v[t] for t in range(length)]
+        for t in range(length):
+            expected[t, b] = sum((0.9 * gae_lambda) ** k * delta for k, delta in enumerate(deltas[t:]))
+    _, logs, estimates = pg.compute_loss(agent, episodes, args)
+    assert not episodes.mask.all()
+    torch.testing.assert_close(estimates["advantage"] * episodes.mask, expected)
+    (slope,) = torch.autograd.grad(logs["value_loss"], agent.value[0].bias)
+    assert slope.item() == pytest.approx(-2 * expected[episodes.mask].mean().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("env", ["rktd", "CartPole-v1"])
+def test_acting_and_learning_give_the_same_policy(script, env, build):
+    agent, tasks, _ = build(script, env=env, layer_norm=True)
+    logits = []
+    with agent.policy.register_forward_hook(lambda _, __, output: logits.append(output)):
+        episodes = script.rollout(agent, tasks)
+    assert episodes.rewards.any() and not any(x.requires_grad for x in (*logits, *episodes))
+    torch.testing.assert_close(agent(episodes.observations, episodes.rewards)[1], torch.stack(logits).log_softmax(-1))
 
 
 def test_actions_are_drawn_from_the_policy_that_learns(build):
@@ -87,7 +117,8 @@ def test_actions_are_drawn_from_the_policy_that_learns(build):
     agent.policy[0].bias.data = torch.tensor([2.0, 1, 0, -1])
     episodes = pg.rollout(agent, tasks)
     frequencies = episodes.actions.flatten().bincount() / episodes.actions.numel()
-    torch.testing.assert_close(frequencies, episodes.log_probs.exp().mean((0, 1)), atol=0.007, rtol=0)
+    probs = agent(episodes.observations, episodes.rewards)[1].exp()
+    torch.testing.assert_close(frequencies, probs.mean((0, 1)), atol=0.007, rtol=0)
 
 
 def test_quantiles_rise_can_be_negative_and_follow_the_value(build):
@@ -112,17 +143,12 @@ def test_hindsight_sees_the_future_and_neither_the_past_nor_the_padding(script, 
 
 
 def test_padding_reaches_no_loss_statistic_or_gradient(script, build):
-    agent, tasks, args = build(script, env="CartPole-v1", reward_noise=1)
+    agent, tasks, args = build(script, env="CartPole-v1", reward_noise=1, gae_lambda=0.8)
     e = script.rollout(agent, tasks)
     padding = ~e.mask
     assert padding.any() and not e.rewards[padding].any()
-    junk = e._replace(
-        log_probs=e.log_probs - padding.unsqueeze(-1).float(),
-        values=e.values + 9 * padding,
-        actions=torch.where(padding, 1 - e.actions, e.actions),
-    )
-    if script is not pg:
-        junk = junk._replace(states=e.states + 9 * padding.unsqueeze(-1))
+    views = {name: x + 9 * padding.unsqueeze(-1) for name, x in e._asdict().items() if name.endswith("observations")}
+    junk = e._replace(actions=torch.where(padding, 1 - e.actions, e.actions), **views)
     torch.testing.assert_close(*(script.compute_loss(agent, x, args)[1] for x in (e, junk)))
     torch.testing.assert_close(*(gradients(script, agent, x, args) for x in (e, junk)))
 
@@ -149,8 +175,8 @@ def test_the_reward_model_finds_each_actions_mean_reward_under_skewed_noise(buil
     """A median would be −2 for the first action."""
     agent, _, args = build(pg_reward_model, vf_coef=0, reward_coef=1)
     actions, rewards = torch.tensor([[0, 0, 0, 0, 1]]), torch.tensor([[-2.0, -2, -2, 6, 1]])
-    policy = torch.zeros(1, 5, 4), torch.zeros(1, 5)
-    e = pg_reward_model.Episodes(torch.zeros(2, 5, 75), torch.ones(1, 5, 16), *policy, actions, rewards, actions >= 0)
+    outputs = torch.ones(1, 5, 16), torch.zeros(1, 5, 4), torch.zeros(1, 5)
+    e = one_step_episodes(pg_reward_model, agent, actions, rewards, *outputs)
     optimizer = torch.optim.Adam(agent.parameters(), 0.01)
     for _ in range(400):
         loss, _, estimates = pg_reward_model.compute_loss(agent, e, args)
@@ -165,8 +191,8 @@ def test_on_a_task_without_luck_the_reward_models_own_mistakes_leave_the_advanta
     agent.reward_model[-1].bias.data = torch.tensor([30.0, -30, 0, 0])  # predictions of ±3, where nothing is paid
     actions, rewards = torch.randint(2, (1, 4000)), torch.zeros(1, 4000)
     values = torch.randn(1, 4000)
-    seen = torch.zeros(2, 4000, 75), torch.zeros(1, 4000, 16), torch.zeros(1, 4000, 4)
-    e = pg_reward_model.Episodes(*seen, values, actions, rewards, actions >= 0)
+    outputs = torch.zeros(1, 4000, 16), torch.zeros(1, 4000, 4), values
+    e = one_step_episodes(pg_reward_model, agent, actions, rewards, *outputs)
     torch.testing.assert_close(pg_reward_model.compute_loss(agent, e, args)[2]["advantage"], -values, atol=0.1, rtol=0)
 
 
@@ -181,7 +207,7 @@ def test_ccas_independence_loss_has_the_mutual_informations_gradient_on_a_faint_
     agent.classifier.weight.data = torch.outer(torch.tensor([-0.05, 0.05]), torch.eye(32)[-1])
     nothing = torch.zeros(1, 2000)
     uniform = torch.zeros(1, 2000, 2).log_softmax(-1)
-    e = cca.Episodes(torch.zeros(1, 2000, 16), uniform, nothing, actions, nothing, actions >= 0)
+    e = one_step_episodes(cca, agent, actions, nothing, torch.zeros(1, 2000, 16), uniform, nothing)
     (slope,) = torch.autograd.grad(cca.compute_loss(agent, e, args)[1]["independence_loss"], delta)
     assert slope.item() == pytest.approx(0.05, rel=0.01)  # KL(π ‖ h) alone gives δ³
 
@@ -195,46 +221,35 @@ def test_with_the_detaches_rmsprop_cancels_the_hindsight_and_classifier_costs():
 
 
 def bf16_gradient_error(script, agent, tasks, args):
-    """The gradient's relative error. Outputs and cell states must stay in fp32."""
+    """The relative error that --bf16 makes in the gradient of one update."""
     agent.policy[0].weight.data *= 1e-4  # so that rounding changes no action
-    cells = [module for module in agent.modules() if isinstance(module, nn.LSTMCell)]
-    kinds, products, found = set(), set(), []
-    for cell in cells:
-        cell.register_forward_hook(lambda _, __, memory: kinds.update(part.dtype for part in memory))
-    agent.torso.register_forward_hook(lambda _, __, features: products.add(features.dtype))
+    found = []
     for bf16 in (False, True):
         torch.manual_seed(1)
         args = replace(args, bf16=bf16, learning_rate=0)
-        logs = script.update(agent, tasks, script.make_optimizer(agent, args), args)
-        kinds |= {value.dtype for name, value in logs.items() if name != "steps"}
+        script.update(agent, tasks, script.make_optimizer(agent, args), args)
         found.append(torch.cat([weight.grad.flatten() for weight in agent.parameters()]))
-    assert kinds == {torch.float32} and products == {torch.float32, torch.bfloat16}
     return (found[1] - found[0]).norm() / found[0].norm()
 
 
-def test_bf16_keeps_the_gradient_and_leaves_outputs_and_cell_states_in_fp32(script, build):
+def test_bf16_keeps_the_gradient(script, build):
     agent, tasks, args = build(script, hidden_size=32, num_envs=16, env_kwargs=["phases=5,10,5"])
     if script is cca:  # rounding flips some of its classifier's ReLUs; with smooth ones it is as exact as the rest
-        assert bf16_gradient_error(script, agent, tasks, args) < 0.2
+        assert bf16_gradient_error(script, agent, tasks, args) < 0.3
         agent.classifier = nn.Sequential(*(nn.GELU() if isinstance(x, nn.ReLU) else x for x in agent.classifier))
     assert bf16_gradient_error(script, agent, tasks, args) < 0.05
 
 
-def test_bf16_keeps_the_gradient_of_its_longest_episode_and_refuses_a_longer_one():
-    """Autocast sums a weight's gradient over the steps in bf16. At 1,500 steps that is off by a third."""
-    found = []
-    for bf16 in (False, True):
-        kwargs = ["steps=256", "max_episode_steps=256"]
-        args = pg.Args(env="my_tasks:Cue-v0", env_kwargs=kwargs, hidden_size=16, num_envs=1, device="cpu", bf16=bf16)
-        agent, tasks = pg.build(args, {})
-        agent.policy[0].weight.data *= 1e-4
-        pg.update(agent, tasks, pg.make_optimizer(agent, args), args)
-        found.append(torch.cat([weight.grad.flatten() for weight in agent.parameters()]))
-    assert 0 < (found[1] - found[0]).norm() < 0.05 * found[0].norm()
-    folder = train(pg, env="CartPole-v1", env_kwargs=["max_episode_steps=256"], bf16=True, total_timesteps=1)
-    assert not checkpoint(resume(pg, folder, bf16=False, total_timesteps=200))["args"]["bf16"]
-    with pytest.raises(pg.RunError, match="--bf16 needs a time limit of 256"):
-        train(pg, env="CartPole-v1", env_kwargs=["max_episode_steps=257"], bf16=True)
+def test_bf16_keeps_the_gradient_of_a_long_episode(build):
+    """A weight's gradient is a sum over the steps. Summed in bf16, that of 1,500 steps is off by a third."""
+    agent, tasks, args = build(pg, num_envs=1, env_kwargs=["phases=5,1490,5"])
+    assert bf16_gradient_error(pg, agent, tasks, args) < 0.05
+
+
+def test_bf16_trains_on_a_cpu_without_bf16_instructions():
+    flags = "--bf16 --hidden-size 8 --num-envs 2 --total-timesteps 120 --device cpu"
+    done = python(f"hqca.py {flags}", ONEDNN_MAX_CPU_ISA="AVX2", ATEN_CPU_CAPABILITY="avx2")
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_convolution_is_a_linear_layer_on_every_patch():

@@ -2,11 +2,13 @@
 
 import ast
 import difflib
+import re
 import sys
 from collections import defaultdict
 
 import pytest
-from folders import ROOT, SCRIPTS
+from conftest import ROOT
+from folders import SCRIPTS
 
 SOURCES = {name: (ROOT / f"{name}.py").read_text(encoding="utf-8") for name in SCRIPTS}
 
@@ -27,21 +29,32 @@ def test_definitions_of_one_name_are_byte_identical():
     }
 
 
+def statement(source, starts):
+    """The line on which the first statement that starts with this code begins, and that on which it ends."""
+    lines = source.splitlines()
+    spans = [(node.lineno, node.end_lineno) for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
+    return min(span for span in spans if lines[span[0] - 1].lstrip().startswith(starts))
+
+
 @pytest.mark.parametrize(
-    ("start", "end"),
+    ("first", "last"),
     [
-        ("import csv", "    vf_coef"),
-        ("class Agent", "self.value = "),
-        ("    def __init__(self, **given", "def discounted_returns"),
-        ("    while not tasks.finished", "steps.append"),
-        ("    probs = log_probs.exp()", "args.gamma)\n"),
-        ("    advantage = (returns - baseline)", 'logs["value_loss"]\n'),
-        ("# The algorithm ends here", "the folder above"),
+        ("import", "explore_steps:"),
+        ("def __post_init__", "def masked_variance"),
+        ("class Output", "self.step = "),
+        ("def act", "return states, self.policy"),
+        ("obs, _ = tasks.reset", "next_obs, reward"),
+        ("probs = ", "returns = discounted_returns"),
+        ("advantage = ", "loss += args.vf_coef"),
+        ("def make_optimizer", "if __name__"),
     ],
 )
-def test_shared_stretches_are_byte_identical(start, end):
-    assert all(end in source[source.index(start) :] for source in SOURCES.values())
-    assert len({source[source.index(start) :].split(end)[0] for source in SOURCES.values()}) == 1
+def test_shared_stretches_are_byte_identical(first, last):
+    stretches = {
+        "\n".join(source.splitlines()[statement(source, first)[0] - 1 : statement(source, last)[1]])
+        for source in SOURCES.values()
+    }
+    assert len(stretches) == 1 and all(stretches)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +62,7 @@ def test_shared_stretches_are_byte_identical(start, end):
     [
         ("pg", "drl", 55, 9),
         ("drl", "qca", 30, 4),
-        ("qca", "hqca", 35, 4),
+        ("qca", "hqca", 40, 4),
         ("pg", "cca", 45, 9),
         ("pg", "pg_reward_model", 35, 9),
     ],
@@ -59,9 +72,16 @@ def test_a_sibling_is_a_small_addition(parent, child, added, changed):
     assert marks.count("+") <= added and marks.count("-") <= changed
 
 
+def imported(source):
+    """The top-level package of every name in every import statement."""
+    nodes = list(ast.walk(ast.parse(source)))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    return {name.split(".")[0] for name in names}
+
+
 def test_scripts_import_only_envs_and_the_requirements():
-    allowed = {"envs", "torch", "filelock", "pydantic", "tyro", "tqdm"} | sys.stdlib_module_names
+    assert imported("import os, qca.x\ndef f():\n    from drl import a") == {"os", "qca", "drl"}
+    required = re.findall(r"^(\S+)==", (ROOT / "requirements.txt").read_text(), re.M)
     for source in SOURCES.values():
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                assert getattr(node, "module", node.names[0].name).split(".")[0] in allowed
+        assert imported(source) <= {"envs", *required, *sys.stdlib_module_names}

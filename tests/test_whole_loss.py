@@ -29,7 +29,7 @@ class Oracle:
         return x
 
     def lstm(self, name, inputs):
-        w = {key: self.weights[f"{name}.{key}"] for key in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")}
+        w = {key: self.weights[f"{name}.{key}_l0"] for key in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")}
         h = c = np.zeros(self.args.hidden_size)
         for x in inputs:
             i, f, g, o = np.split(w["weight_ih"] @ x + w["bias_ih"] + w["weight_hh"] @ h + w["bias_hh"], 4)
@@ -69,11 +69,14 @@ class Oracle:
         args, length = self.args, len(actions)
         inputs = [np.r_[self.mlp("encoder", views[t], output=False), rewards[t - 1] * (t > 0)] for t in range(length)]
         states = [self.lstm("lstm", inputs[: t + 1]) for t in range(length)]
+        features = [self.mlp("torso", state, output=False) for state in states]
+        values = np.array([*(self.mlp("value", x)[0] for x in features), 0])
+        deltas = rewards + args.gamma * values[1:] - values[:-1]
         for t, (state, action) in enumerate(zip(states, actions, strict=True)):
-            features = self.mlp("torso", state, output=False)
-            log_pi, (value,) = log_softmax(self.mlp("policy", features)), self.mlp("value", features)
-            pi, discounts = np.exp(log_pi), args.gamma ** np.arange(length - t)
-            z, baseline = discounts @ rewards[t:], value
+            log_pi, value = log_softmax(self.mlp("policy", features[t])), values[t]
+            pi, discounts = np.exp(log_pi), (args.gamma * args.gae_lambda) ** np.arange(length - t)
+            baseline = value
+            z = discounts @ rewards[t:] if args.gae_lambda == 1 else value + discounts @ deltas[t:]  # V plus GAE
             losses = {"value_loss": (z - value) ** 2, "entropy": -pi @ log_pi}
             if name == "pg_reward_model":
                 errors = self.errors(views, states, actions, rewards)
@@ -114,15 +117,16 @@ class Oracle:
             yield losses | {"policy_loss": -weight * (z - baseline) * log_pi[action]}
 
 
-@pytest.mark.parametrize("settings", [{}, {"discount_gradient": False, "hindsight_level": "argmax"}])
+@pytest.mark.parametrize("settings", [{}, {"discount_gradient": True, "hindsight_level": "argmax", "gae_lambda": 0.6}])
 @torch.no_grad()
 def test_the_whole_loss_and_each_of_its_terms(script, settings, build):
     own = {name: value for name, value in (ARGS | settings).items() if hasattr(script.Args, name)}
     agent, tasks, args = build(script, env="my_tasks:Toy-v0", reward_noise=2, reward_scale=0.4, **own)
     agent.step.fill_(25)
-    views, observe = [], tasks.observe
-    tasks.observe = lambda: views.append(observe()) or views[-1]
+    later_views, step = [], tasks.step
+    tasks.step = lambda actions: later_views.append((result := step(actions))[0]) or result
     e = script.rollout(agent, tasks)
+    views = [e.observations[0], *later_views]
     assert not e.mask.all()
     oracle, episodes = Oracle(agent, args), []
     for b, length in enumerate(e.mask.sum(0)):
@@ -130,14 +134,14 @@ def test_the_whole_loss_and_each_of_its_terms(script, settings, build):
         episodes.append([x.numpy() for x in episode])
 
     def all_steps():
-        return [step for episode in episodes for step in oracle.episode(script.__name__, *episode)]
+        return [losses for episode in episodes for losses in oracle.episode(script.__name__, *episode)]
 
     steps = all_steps()
     if oracle.regressed:
         x, y = np.array(oracle.regressed).T
         oracle.share = np.linalg.lstsq(x[:, None], y)[0].clip(0, 1).item()
         steps = all_steps()
-    expected = {name: np.mean([step[name] for step in steps]) for name in steps[0]}
+    expected = {name: np.mean([losses[name] for losses in steps]) for name in steps[0]}
     costs = {"policy_loss": 1.3, "value_loss": 0.7, "entropy": -(0.2 + 0.3 * 0.75)}
     total = sum((costs.get(name) or ARGS[name.replace("loss", "coef")]) * x for name, x in expected.items())
 
