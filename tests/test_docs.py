@@ -9,13 +9,16 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import sweep
+import torch
 import tyro
-from conftest import ROOT, metrics, train
+from conftest import ROOT, checkpoint, load, metrics, train
 from packaging.requirements import Requirement
 
+import hqca
 import qca
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -25,18 +28,75 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
 
 
+def shell(commands):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return subprocess.check_output(["bash", "-ec", commands], text=True, env=os.environ | {"PATH": path})
+
+
+@pytest.fixture
+def clone():
+    """Make the current folder look like a clone, in which the page's diff has been saved."""
+    for file in (ROOT / "hqca.py", *ROOT.glob("*envs.py")):
+        shutil.copy(file, ".")
+    Path("benchmark").symlink_to(ROOT / "benchmark")
+    Path("ppo.diff").write_text(blocks("docs/copying.md", "diff")[0], encoding="utf-8")
+
+
+@pytest.fixture
+def ppo(clone):
+    shell(blocks("docs/copying.md", "sh")[0].split("python ")[0])
+    return load("ppo.py")
+
+
 def test_the_loop_in_the_docs_finds_the_best_arm_with_little_variance():
     names = {}
-    exec(blocks("docs/copying.md", "python")[1], names)
+    exec(blocks("docs/copying.md", "python")[-1], names)
     assert names["logits"].softmax(0)[2] > 0.9
     assert names["advantage"].var() < 0.01 * names["returns"].var()
 
 
-def test_the_docs_load_a_trained_agent_and_play_an_episode():
+def test_the_docs_train_an_agent_play_it_read_its_luck_and_hand_it_to_a_copy(ppo, monkeypatch):
+    for script in (hqca, ppo):
+        monkeypatch.setattr(script, "ROWS", 2)
+    trains, plays, reads_luck, loads, goes_on, _ = blocks("docs/copying.md", "python")
     names = {}
-    exec(blocks("docs/copying.md", "python")[0].replace("2e4", "1e3"), names)
-    assert names["episode"].actions.shape == (names["tasks"].score.item(), 1)
-    assert names["agent"].policy[0].weight.equal(names["saved"]["agent"]["policy.0.weight"])
+    exec(trains.replace("2e4", "1e3"), names)
+    weights = checkpoint(names["folder"])["agent"]
+    torch.testing.assert_close(names["agent"].state_dict(), weights, check_device=False)
+
+    scores = []
+    for seed in range(3):  # the loop over `act` must play the very episode that `rollout` plays
+        for code in (plays, reads_luck):
+            names["agent"], names["tasks"] = hqca.build(names["args"], names["saved"])
+            torch.manual_seed(seed)
+            exec(code, names)
+            scores.append(names["tasks"].score.item())
+    assert scores[::2] == scores[1::2] and len(set(scores)) > 1
+    level = names["estimates"]["level"]
+    assert level.shape == names["episode"].actions.shape == (scores[-1], 1) and 0 < level.min() < level.max() < 1
+
+    exec(loads, names)
+    assert isinstance(names["agent"], ppo.Agent)
+    torch.testing.assert_close(names["agent"].state_dict(), weights, check_device=False)
+    exec(goes_on.replace("4e4", "2e3"), names)
+    before, after = metrics(names["folder"]), metrics(names["new_folder"])
+    assert after[: len(before)] == before and after[-1]["global_step"] >= 2e3
+
+
+def test_a_script_that_a_notebook_cell_wrote_is_imported_without_training_and_then_trains():
+    Path("mine.py").write_bytes((ROOT / "hqca.py").read_bytes())  # all that %%writefile does
+    for file in ROOT.glob("*envs.py"):
+        shutil.copy(file, ".")
+    cell = "import importlib, mine; importlib.reload(mine); mine.train(mine.Args(num_envs=2, total_timesteps=1))"
+    subprocess.run([sys.executable, "-c", cell, "-f", "kernel.json"], check=True)  # a kernel's own arguments
+    (folder,) = Path("runs").iterdir()
+    assert checkpoint(folder)["script"] == "mine" and (folder / "source/0/mine.py").exists()
+
+
+def test_the_docs_set_a_resumed_runs_threads_back_to_their_default():
+    folder = train(hqca, num_threads=2, total_timesteps=1)
+    exec(blocks("docs/runs.md", "python")[0], {"hqca": hqca, "folder": folder})
+    assert checkpoint(folder)["args"]["num_threads"] == 1
 
 
 def test_the_docs_fast_task_is_learned(monkeypatch):
@@ -47,16 +107,43 @@ def test_the_docs_fast_task_is_learned(monkeypatch):
     assert rows[0]["score"] < 0.5 and rows[-1]["score"] > 0.9
 
 
-def test_the_docs_first_variant_goes_from_copy_to_plot():
-    for name in ("hqca.py", "envs.py"):
-        shutil.copy(ROOT / name, ".")
-    Path("benchmark").symlink_to(ROOT / "benchmark")
-    commands = blocks("docs/copying.md", "sh")[0].replace("4e5 --seeds 1 2 3", "2e3 --seeds 1")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    table = subprocess.check_output(["bash", "-ec", commands], text=True, env=os.environ | {"PATH": path})
-    assert "| HQCA | 1 |" in table and "| mixed | 1 |" in table and Path("mixed.png").exists()
-    ours, theirs = (metrics(file.parent) for file in sorted(Path("runs/mixed").glob("*/args.json")))
-    assert ours[0]["value_loss"] == theirs[0]["value_loss"] and ours[0]["policy_loss"] != theirs[0]["policy_loss"]
+def test_the_ppo_variant_goes_from_diff_to_plot(clone):
+    commands = blocks("docs/copying.md", "sh")[0].replace("2e4 --seeds 1 2 3", "1e3 --seeds 1")
+    table = shell(commands)
+    assert "| HQCA | 1 |" in table and "| ppo | 1 |" in table and Path("ppo.png").exists()
+
+
+def test_the_ppo_variant_learns_cartpole_from_fewer_steps_than_hqca(ppo, monkeypatch):
+    scores = {}
+    for script in (hqca, ppo):
+        monkeypatch.setattr(script, "ROWS", 4)
+        settings = {"env": "CartPole-v1", "hidden_size": 32, "num_envs": 16, "learning_rate": 2e-3}
+        runs = [metrics(train(script, seed=seed, total_timesteps=7e3, **settings)) for seed in (1, 2, 3)]
+        scores[script] = fmean(rows[-1]["score"] for rows in runs)
+    assert scores[ppo] > max(60, 1.5 * scores[hqca])  # a random policy scores 22
+
+
+def test_the_ppo_variant_with_one_epoch_has_hqcas_gradient_and_clips_a_ratio_that_has_moved_far(ppo, build):
+    found = []
+    for script, settings in ((hqca, {}), (ppo, {"epochs": 1})):
+        torch.manual_seed(0)
+        agent, tasks, args = build(script, **settings)
+        script.update(agent, tasks, script.make_optimizer(agent, args), args)
+        found.append([weight.grad for weight in agent.parameters()])
+    torch.testing.assert_close(*found)
+
+    episodes = ppo.rollout(agent, tasks)
+    old = ppo.compute_loss(agent, episodes, args)[2]
+    for moved, clipped in ((1, True), (0.1, False), (-1, False)):  # how far log π has moved the advantage's way
+        earlier = old | {"log_prob": old["log_prob"] - moved * old["advantage"].sign()}
+        loss = ppo.compute_loss(agent, episodes, args, earlier)[1]["policy_loss"]
+        assert torch.autograd.grad(loss, agent.policy[0].bias)[0].any() != clipped
+
+
+def test_the_one_line_variant_changes_the_baseline_alone(clone):
+    shell(blocks("docs/copying.md", "sh")[1])
+    ours, theirs = (metrics(train(script))[0] for script in (hqca, load("mixed.py")))
+    assert ours["value_loss"] == theirs["value_loss"] and ours["policy_loss"] != theirs["policy_loss"]
 
 
 def test_the_documented_sweeps_ask_for_the_saved_curves_and_for_no_others(monkeypatch):
