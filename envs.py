@@ -40,9 +40,10 @@ class Batch:
     A task of your own sets `horizon` and writes `begin`, `advance` and `observe`: see docs/tasks.md.
     """
 
-    budget = 1_000_000  # the default --total-timesteps
-    batch_size = 16  # the default --num-envs
-    defaults: ClassVar[dict[str, Any]] = {}  # the task's own defaults for other settings
+    # The value of each setting that a script leaves as None. The entropy bonus falls to 0, because a rare large
+    # reward makes all other rewards tiny once they are normalised, and a lasting bonus would outweigh them.
+    defaults: ClassVar[dict[str, Any]] = {"num_envs": 16, "total_timesteps": 1_000_000, "gamma": 0.9999}
+    defaults |= {"ent_coef": 0.0, "explore_coef": 0.01, "explore_steps": 1e5}
     on_device = False  # set it if an episode is tensor operations alone, so that a CUDA graph may capture it
     recording = False  # set it to keep `infos` and `pictures`, which have an entry for the reset and for each step
     learning = True  # clear it to stop a normalised task's statistics from changing
@@ -159,7 +160,7 @@ PALETTE = [
 class Grid(Batch):
     """Rooms side by side on one board, four moves (up, down, left, right), and a 5×5 view centred on the agent."""
 
-    batch_size = 256  # these tasks are far noisier than most
+    defaults = Batch.defaults | {"num_envs": 256, "ent_coef": 0.01, "explore_coef": 0.0, "explore_steps": 1e7}
     on_device = True
     layout: ClassVar[str]  # '#' is wall and all else is floor. Walls are two cells thick, to hide the next room.
 
@@ -268,7 +269,7 @@ class KeyToDoor(Grid):
 class HighVarianceKeyToDoor(KeyToDoor):
     """Section 6.1: ten apples, each of which pays −8 or +8.2. With `cca_apples`, one coin makes all pay 1 or 10."""
 
-    budget = 300_000_000
+    defaults = Grid.defaults | {"total_timesteps": 300_000_000}
 
     def __init__(self, *args: Any, cca_apples: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -292,7 +293,7 @@ class HighVarianceKeyToDoor(KeyToDoor):
 class RandomKeyToDoor(KeyToDoor):
     """Section 6.2: N(0, 1) on every step in the second room, whatever the agent does."""
 
-    budget = 150_000_000
+    defaults = Grid.defaults | {"total_timesteps": 150_000_000}
 
     def distract(self, tile: Tensor) -> tuple[Tensor, Tensor]:
         return torch.zeros_like(self.score), self.noise_scale * self.normal()
@@ -301,9 +302,9 @@ class RandomKeyToDoor(KeyToDoor):
 class Combinatorial(Grid):
     """Section 6.3: pick the good one of two colours for 0.5 + r + U[0, 5], then be shown that draw as a colour."""
 
-    budget = 100_000_000
+    defaults = Grid.defaults | {"total_timesteps": 100_000_000}
     # These are not the paper's settings, with which the policy learns to turn the same way whatever the colours.
-    defaults: ClassVar = {"gamma": 0.9, "explore_coef": 0.45, "explore_steps": 2e7}
+    defaults |= {"gamma": 0.9, "explore_coef": 0.45, "explore_steps": 2e7}
     horizon = 130
     layout = """
         ############
@@ -438,9 +439,7 @@ def task_class(env: str) -> type[Batch]:
 
 def defaults(env: str) -> dict[str, Any]:
     """The task's own value for each setting that a script leaves as None."""
-    task = task_class(env)
-    sizes = {"num_envs": task.batch_size, "total_timesteps": task.budget}
-    return sizes | {"gamma": 0.9999, "explore_coef": 0.0, "explore_steps": 1e7} | task.defaults
+    return Batch.defaults | task_class(env).defaults
 
 
 def sources(env: str) -> list[str]:
@@ -478,7 +477,7 @@ def make(
     """
     device = find_device(device)
     kind: Any = task_class(env)
-    num_envs = num_envs or kind.batch_size
+    num_envs = num_envs or defaults(env)["num_envs"]
     pairs = merge_kwargs(env_kwargs)
     if kind not in TASKS.values():
         if noise_scale != 1:

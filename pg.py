@@ -71,9 +71,9 @@ class Args:
     gae_lambda: float = 1.0  # below 1, returns bootstrap from the value, as in GAE; not in the paper
     discount_gradient: bool = False  # weight step t by gamma^t, as Eq. 1 does and Eq. 7 does not
     pg_coef: float = 1.0  # weight of the policy loss
-    ent_coef: float = 0.01  # weight of the entropy bonus
-    explore_coef: float | None = None  # extra entropy weight at the start: 0, but 0.45 on combinatorial
-    explore_steps: float | None = None  # the extra weight falls to 0 by this step: 1e7, but 2e7 on combinatorial
+    ent_coef: float | None = None  # weight of the entropy bonus: 0.01, or 0 on your task
+    explore_coef: float | None = None  # extra weight at the start: 0, but 0.45 on combinatorial, 0.01 on your task
+    explore_steps: float | None = None  # when the extra weight reaches 0: 1e7, 2e7 on combinatorial, 1e5 on your task
     vf_coef: float = 0.1  # weight of the value loss
 
     def __post_init__(self) -> None:
