@@ -15,7 +15,7 @@ import signal
 import sys
 import traceback
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -166,7 +166,8 @@ def number(value: Any) -> float | None:
 
 def spaces_in(env: Any) -> list[gym.Space]:
     """Every space that a task or one of its wrappers holds."""
-    held = [env.observation_space, env.action_space, *vars(env).values()]
+    held = [env.observation_space, env.action_space]
+    held += [value for owner in (env, *type(env).__mro__) for value in vars(owner).values()]
     held += spaces_in(env.env) if isinstance(env, gym.Wrapper) else []
     return list({id(value): value for value in held if isinstance(value, gym.Space)}.values())
 
@@ -358,18 +359,19 @@ class Hosted(Batch):
 
     def gather(self, outcomes: dict[int, Outcome]) -> np.ndarray:
         """Keep what the copies returned, and give back their rewards."""
-        rewards, noises = np.zeros((2, self.num_envs))
+        rewards = np.zeros(self.num_envs)
         info: dict[str, np.ndarray] = defaultdict(lambda: np.full(self.num_envs, np.nan))
+        info |= {"score": self.scores, "noise": np.zeros(self.num_envs)}
         for i, outcome in outcomes.items():
             self.views[i], rewards[i], self.over[i], numbers = outcome
             for key, value in numbers.items():
-                {"score": self.scores, "noise": noises}.get(key, info[key])[i] = value
+                info[key][i] = value
         if not np.isfinite(rewards).all():
             raise TaskError(f"the task gave a NaN or infinite reward on step {self.t}")
-        if "score" in info or hasattr(self, "score"):
-            self.score = self.tensor(self.scores)
-        self.noise = self.tensor(noises)
-        self.info = {key: self.tensor(values) for key, values in info.items()} if self.recording else {}
+        self.info = {key: self.tensor(values) for key, values in info.items()}
+        self.noise = self.info["noise"]
+        if hasattr(self, "score") or not np.isnan(self.scores).all():
+            self.score = self.info["score"]
         return rewards
 
     def observe(self) -> Tensor:
@@ -377,6 +379,17 @@ class Hosted(Batch):
         if not np.isfinite(views).all():
             raise TaskError(f"the task gave a NaN or infinite observation on step {self.t}")
         return torch.from_numpy(views).to(self.device)
+
+    def shows_bright_bytes(self) -> bool:
+        """True if the observations are bytes, and one over 63 appears in a random episode."""
+        actions = np.random.default_rng(0).integers(self.num_actions, size=min(self.horizon, MAX_STEPS))
+        with own_randomness(0, self.device):
+            obs, _, over, _ = self.copies.reset_copy(0, seed=0)
+            for action in actions:
+                if over or obs.max() > 63:
+                    break
+                obs, _, over, _ = self.copies.step_copy(0, action)
+        return self.copies.space.dtype == np.uint8 and obs.max() > 63
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values.copy()).to(self.device)  # several times quicker than torch.tensor
@@ -449,14 +462,8 @@ def layout(task: Batch) -> tuple[int | None, tuple[int, ...]]:
     channels_first = shape[0] != shape[1] and (shape[1] == shape[2] or shape[0] < shape[2])
     channels, *sides = shape if channels_first else (shape[2], *shape[:2])
     # Only a picture is resized: large, bright bytes in a few channels. A board or a table keeps every value.
-    if isinstance(task, Hosted) and task.copies.space.dtype == np.uint8 and min(sides) > 32 and channels <= 4:
-        task.generator, task.t, task.finished = torch.Generator(task.device).manual_seed(0), 0, False
-        task.begin()
-        while task.observe().max() <= 63 and not task.finished and task.t < task.horizon:
-            task.t += 1
-            task.advance((task.uniform() * task.num_actions).long())
-        if task.observe().max() > 63:
-            sides = [PICTURE_SIDE, PICTURE_SIDE]
+    if isinstance(task, Hosted) and min(sides) > 32 and channels <= 4 and task.shows_bright_bytes():
+        sides = [PICTURE_SIDE, PICTURE_SIDE]
     return 0 if channels_first else 2, tuple(sides)
 
 
@@ -476,7 +483,8 @@ class Normalized(Batch):
         self.reward_scale = reward_scale
         self.horizon = task.horizon
         self.on_device = task.on_device
-        self.learning = saved.get("learning", True)
+        self.learning = saved.get("learning", False)  # a new task starts to learn after its random batch
+        self.usual_length = saved.get("usual_length", 0)  # of most episodes in that batch, or 0 if they differed
         self.own_score = saved.get("own_score", False)
         self.lossy = saved.get("lossy", False)  # a migrated run was trained on values that were cast and clipped
         self.sizes = f"observations of shape {task.obs_shape} and {task.num_actions} actions"
@@ -491,7 +499,7 @@ class Normalized(Batch):
         check_size(shape)
         super().__init__(task.num_envs, task.device, shape, task.num_actions)
         # "reward" covers all but an episode's last reward, and "return" covers the squares of the centred returns.
-        self.moments = {name: Moments(1, self.device) for name in ("length", "reward", "last reward", "return")}
+        self.moments = {name: Moments(1, self.device) for name in ("reward", "last reward", "return")}
         self.moments["observation"] = Moments(self.obs_shape[-1], self.device)
         for name, state in saved.get("moments", {}).items():
             self.moments[name].state = state.to(self.device, copy=True)
@@ -504,6 +512,11 @@ class Normalized(Batch):
         self.reset()
         while not self.finished:
             self.step((self.uniform() * self.num_actions).long())
+        lengths = (~torch.stack(self.overs)).sum(0).tolist()
+        length, count = Counter(lengths).most_common(1)[0]
+        self.usual_length = length if count > self.num_envs / 2 else 0
+        self.learning = True
+        self.learn()
         for name, moments in self.moments.items():
             if not moments.state.isfinite().all():
                 raise TaskError(f"the task gave a NaN or infinite {name}")
@@ -513,22 +526,22 @@ class Normalized(Batch):
         self.task.recording = self.recording
         self.task.t = 0
         self.task.finished = False
+        self.task.info = {}
         if not (self.on_device or isinstance(self.task, Hosted)):
             seed_globals(int(torch.randint(2**31, (), generator=self.generator, device=self.device)))
         with blamed(self.env):
             self.task.begin()
         self.score = self.total = torch.zeros(self.num_envs, dtype=torch.float64, device=self.device)
         self.overs = [self.score.bool()]  # which episodes were over before each step
-        self.info = {key: value.clone() for key, value in self.task.info.items()} if self.recording else {}
+        self.info = self.task.info
         self.seen: list[Tensor] = []
         self.obs_mean = self.moments["observation"].mean
         self.obs_unit = divisor(self.moments["observation"].variance.sqrt())
-        self.means = self.typical_episode()
+        means = self.mean_rewards()
+        self.means = means if self.on_device else means.tolist()  # Python's arithmetic is quicker than torch's
         # √(E Z⁴ / E Z²) is the size of the returns that are not 0. Plain √(E Z²) would inflate a rare reward.
         squares = self.moments["return"]
         self.reward_unit = (squares.mean + squares.variance / divisor(squares.mean)).sqrt() / RETURN_SIZE
-        self.quick_means = self.means if self.on_device else self.means.tolist()  # floats are quicker than tensors
-        self.unit_is_known = not self.on_device and bool(self.reward_unit > 0)
 
     def advance(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         self.task.t = self.t
@@ -584,37 +597,37 @@ class Normalized(Batch):
         if self.reward_scale is not None:
             reward = self.reward_scale * reward
         else:
-            reward = self.centred(reward, self.t, over, self.quick_means).masked_fill(self.overs[-2], 0)
-            if not self.unit_is_known:  # until a return has varied, the first surprising reward sets the unit
-                self.reward_unit = self.reward_unit.where(self.reward_unit > 0, reward.abs().max())
-            reward = reward / (self.reward_unit if self.unit_is_known else divisor(self.reward_unit))
+            reward = self.centred(reward, self.t, over, self.means).masked_fill(self.overs[-2], 0)
+            # If no return has varied yet, the batch's first unusual reward sets the unit for the rest of the batch.
+            self.reward_unit = self.reward_unit.where(self.reward_unit > 0, reward.abs().max())
+            reward = reward / divisor(self.reward_unit)
         if self.finished and self.learning:
             self.learn()
         return obs, reward.float(), over, truncated, info
 
-    def typical_episode(self) -> Tensor:
-        """The length that every episode has had (0 once two have differed), the mean reward, and the mean last one."""
-        length = self.moments["length"].mean * (self.moments["length"].variance == 0)
-        return torch.cat([length, self.moments["reward"].mean, self.moments["last reward"].mean])
+    def mean_rewards(self) -> Tensor:
+        return torch.cat([self.moments["reward"].mean, self.moments["last reward"].mean])
 
     def potential(self, t: Any, means: Any) -> Any:
-        """Φ_t, the return from step t of a typical episode. From its last step on, that is the mean last reward."""
-        length, reward, last_reward = means
-        left = (length - t) * (t < length)
+        """Φ_t, the return from step t of an episode of the usual length that pays the mean rewards."""
+        reward, last_reward = means
+        left = (self.usual_length - t) * (t < self.usual_length)  # the steps before the last, or 0 if t is past it
         discounts = left if self.gamma == 1 else (1 - self.gamma**left) / (1 - self.gamma)
         return discounts * reward + self.gamma**left * last_reward
 
     def centred(self, rewards: Tensor, t: Any, last: Tensor, means: Any) -> Tensor:
         """Rewards shaped so that each return Z_t becomes Z_t − Φ_t. Since Φ depends on t alone, no action gains."""
-        length, reward, last_reward = means
-        fall = (t < length) * reward + (t >= length) * last_reward * (1 - self.gamma)  # Φ_t − γ Φ_{t+1}
+        reward, last_reward = means
+        # This is Φ_t − γ Φ_{t+1}, written out so that a constant reward becomes exactly 0.
+        fall = (t < self.usual_length) * reward + (t >= self.usual_length) * last_reward * (1 - self.gamma)
         return torch.where(last, rewards - self.potential(t, means), rewards - fall)
 
     def in_own_units(self, returns: Tensor) -> Tensor:
         if self.reward_scale is not None:
-            return returns / self.reward_scale
-        t = torch.arange(1, len(returns) + 1, device=self.device).view(-1, *[1] * (returns.ndim - 1))
-        return returns.double() * divisor(self.reward_unit) + self.potential(t, self.means)
+            return returns.double() / self.reward_scale
+        t = torch.arange(1, len(returns) + 1, dtype=torch.float64, device=self.device)
+        potential = self.potential(t, self.means).view(-1, *[1] * (returns.ndim - 1))
+        return returns * divisor(self.reward_unit) + potential
 
     def learn(self) -> None:
         """Take the finished batch into the statistics."""
@@ -622,14 +635,10 @@ class Normalized(Batch):
         overs = torch.stack(self.overs)
         playing, last = ~overs[:-1], overs[1:] & ~overs[:-1]
         self.moments["observation"].update(torch.stack(self.seen), torch.cat([playing[:1], playing]))
-        had_one_length = self.moments["length"].variance == 0
-        self.moments["length"].update(playing.sum(0), playing[0])
         self.moments["reward"].update(rewards, playing & ~last)
         self.moments["last reward"].update(rewards, last)
-        # The first episode of another length changes Φ, and earlier returns then say nothing about the size.
-        self.moments["return"].state *= had_one_length == (self.moments["length"].variance == 0)
-        t = torch.arange(1, len(rewards) + 1, device=self.device).unsqueeze(1)
-        returns = self.centred(rewards, t, last, self.typical_episode()) * playing
+        t = torch.arange(1, len(rewards) + 1, dtype=torch.float64, device=self.device).unsqueeze(1)
+        returns = self.centred(rewards, t, last, self.mean_rewards()) * playing
         for earlier, later in reversed(list(pairwise(returns))):
             earlier.add_(later, alpha=self.gamma)
         self.moments["return"].update(returns.square(), playing)
@@ -645,7 +654,7 @@ class Normalized(Batch):
         return f"{seen}; the score is the task's {score}, not its return" if self.own_score else seen
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in ("sizes", "learning", "own_score", "lossy")}
+        state = {name: getattr(self, name) for name in ("sizes", "learning", "usual_length", "own_score", "lossy")}
         moments = {name: moments.state for name, moments in self.moments.items()}
         return state | {"layout": (self.channel_axis, self.sides), "moments": moments}
 

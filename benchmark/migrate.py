@@ -148,6 +148,16 @@ def with_layer_numbers(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tens
     return {re.sub(r"^(backward_)?lstm\.\w+", r"\g<0>_l0", name): weight for name, weight in weights.items()}
 
 
+def upgrade_task(old: dict[str, Any]) -> dict[str, Any]:
+    """The state of a user's task. Up to format 5 its values were cast and its planes were clipped, and they still are.
+
+    Its mean reward was removed only if every episode had had the same length.
+    """
+    moments = dict(old["moments"])
+    _, mean, variance = moments.pop("length", torch.zeros(3, 1))
+    return old | {"moments": moments, "usual_length": int(mean) if variance == 0 else 0, "lossy": True}
+
+
 def upgrade_checkpoint(old: dict[str, Any]) -> dict[str, Any]:
     """Apply each later format's changes in turn. The optimiser's state is stored by a weight's position."""
     new = old | upgrade_settings(old)
@@ -157,8 +167,8 @@ def upgrade_checkpoint(old: dict[str, Any]) -> dict[str, Any]:
         new = with_convolutions(new)
     if old["format"] <= 4 and new["script"] == "pg_reward_model":
         new |= with_waves(new)
-    if new["task"]:  # up to format 5, the values of a user's task were cast, and its planes were clipped
-        new["task"] = new["task"] | {"lossy": True}
+    if new["task"]:
+        new["task"] = upgrade_task(new["task"])
     return new | {"agent": with_layer_numbers(new["agent"])}
 
 

@@ -1,5 +1,8 @@
 """Small Gymnasium tasks as users write them, sound and faulty. Tests name them as my_tasks:Toy-v0."""
 
+import multiprocessing
+import os
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -127,9 +130,151 @@ class Unseeded(Cue):
 
 
 class BoxedReward(Cue):
+    box = staticmethod(np.array)
+
     def step(self, action):
-        obs, reward, *rest = super().step(action)
-        return obs, np.array([reward]), *rest
+        obs, reward, *ends, info = super().step(action)
+        return obs, self.box([reward]), *ends, {"score": self.box([info["score"]])}
+
+
+class TensorReward(BoxedReward):
+    box = staticmethod(torch.tensor)
+
+
+class Differentiates(Cue):
+    """It uses autograd and a float32 matrix product, as a task with a model inside it would."""
+
+    def step(self, action):
+        weight = torch.ones(1, 1, requires_grad=True)
+        product = weight @ weight
+        product.backward()
+        assert product.dtype == torch.float32
+        return super().step(action)
+
+
+class Shown(Cue):
+    """Shows `values[cue]` in one cell of an array of zeros. The space's dtype need not be able to hold that value."""
+
+    def __init__(self, values, shape=(1,), dtype="float32", nested=False):
+        super().__init__()
+        self.values, self.shape, self.nested = values, shape, nested
+        box = spaces.Box(0, 2, shape, dtype)
+        self.observation_space = spaces.Dict(part=spaces.Tuple([box])) if nested else box
+
+    def show(self):
+        self.cue = self.draw()
+        obs = np.zeros(self.shape)
+        obs.flat[obs.size // 2] = self.values[self.cue]
+        return {"part": (obs,)} if self.nested else obs
+
+
+class Jackpot(Cue):
+    """One episode in a hundred shows that it will pay 1000 more, whatever the action."""
+
+    def reset(self, *, seed=None, options=None):
+        obs, info = super().reset(seed=seed)
+        self.offset = 1000 * (self.np_random.random() < 0.01)
+        return np.array([obs[0], self.offset]), info
+
+
+class Leave(gym.Env):
+    """Each step pays `wage`, and action 1 ends the episode once the door is `open`. Otherwise it lasts 6 steps."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def __init__(self, wage=-1, prize=0):
+        self.wage, self.prize, self.open, self.length = wage, prize, False, 6
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return 0, {}
+
+    def step(self, action):
+        self.t += 1
+        left = self.open and action == 1
+        return 0, self.wage + self.prize * self.t * left, left, self.t == self.length, {}
+
+
+class Shelf(Cue):
+    """Sells all that is in the list that it was given, which it refills at each reset."""
+
+    def __init__(self, shelf):
+        super().__init__()
+        self.shelf = shelf
+
+    def reset(self, *, seed=None, options=None):
+        self.shelf[0] = 3
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        sold, self.shelf[0] = self.shelf[0], 0
+        return self.show(), sold, True, False, {}
+
+
+class Samples(Cue):
+    """Reports draws from each of its spaces and from its own generator."""
+
+    goals = spaces.Discrete(1000)
+
+    def __init__(self):
+        super().__init__()
+        self.action_space, self.winds = spaces.Discrete(1000), spaces.Discrete(1000)
+
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        draws = {name: getattr(self, name).sample() for name in ("action_space", "winds", "goals")}
+        return np.zeros(2), draws | {"own": self.np_random.integers(1000)}
+
+    def step(self, action):
+        return np.zeros(2), 0, True, False, {}
+
+
+class Switches(Cue):
+    """Keeps its arguments."""
+
+    def __init__(self, windy=True, mode="on", **more):
+        super().__init__()
+        self.given = {"windy": windy, "mode": mode} | more
+
+
+class InheritedSwitches(Switches):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+
+
+class Reports(Toy):
+    """Its info has a flag at the reset, a number at each step, a number at the end, and values that are not numbers."""
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {"long": self.length > 3}
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        info = {"left": self.left, "name": "7", "path": [1, 2], "ragged": [1, [2]], "nothing": None}
+        return *result, info | ({"length": torch.tensor(self.length)} if self.left == 0 else {})
+
+
+class Parent(Cue):
+    """Runs a process of its own, as a task with a simulator behind it would."""
+
+    def __init__(self):
+        super().__init__()
+        child = multiprocessing.get_context("fork").Process(target=os.getpid)
+        child.start()
+        child.join()
+
+
+class Toll(gym.RewardWrapper):
+    """It reads its task's spec, which Gymnasium's wrappers then keep, so its own spec names the bare task."""
+
+    def reward(self, reward):
+        return -100 / self.spec.max_episode_steps
+
+
+def tolled():
+    env = Toll(gym.make("CartPole-v1"))
+    assert env.spec.id == "CartPole-v1"
+    return env
 
 
 class Scribbler(Cue):
@@ -172,12 +317,13 @@ class Broken(Cue):
     def __init__(self, how):
         super().__init__()
         self.how = how
+        if how == "range":
+            self.observation_space = spaces.Discrete(3)
 
     def reset(self, *, seed=None, options=None):
-        obs, info = super().reset(seed=seed)
-        return {"bare reset": obs, "mask": (obs, {"action_mask": obs}), "shape": (obs[0], info)}.get(
-            self.how, (obs, info)
-        )
+        obs, info = (-1, {}) if self.how == "range" else super().reset(seed=seed)
+        faults = {"bare reset": obs, "mask": (obs, {"action_mask": obs}), "shape": (np.zeros(3), info)}
+        return faults.get(self.how, (obs, info))
 
     def step(self, action):
         obs, reward, *rest = super().step(action)
@@ -202,26 +348,33 @@ class Corridor(envs.Batch):
     def advance(self, actions):
         self.place += actions.mul_(2).sub_(1).unsqueeze(1)
         there = self.place[:, 0] >= self.goal
+        self.info = {"place": self.place[:, 0]}
         return self.place if self.fault == "shape" else (torch.nan if self.fault == "nan" else 1000.0) * there, there
 
     def observe(self):
         return self.place
 
 
-for task in (
-    Toy,
-    Recall,
-    Cue,
-    LegacySeed,
-    SeedsGlobals,
-    GlobalDraws,
-    Unseeded,
-    BoxedReward,
-    Scribbler,
-    OneSimulator,
-    OneWalker,
-    OneGenerator,
-    Broken,
-):
-    gym.register(f"{task.__name__}-v0", task)
+class NumpyCoins(envs.Batch):
+    """A Batch that draws with NumPy, and so does not say that a CUDA graph may capture it."""
+
+    horizon = 1
+
+    def __init__(self, num_envs, device):
+        super().__init__(num_envs, device, obs_shape=(1,), num_actions=2)
+
+    def begin(self):
+        self.coins = self.tensor(np.random.randint(2, size=self.num_envs))
+
+    def advance(self, actions):
+        return actions == self.coins, torch.ones_like(actions)
+
+    def observe(self):
+        return self.coins.unsqueeze(1)
+
+
+for name, task in list(globals().items()):
+    if isinstance(task, type) and issubclass(task, gym.Env) and task is not Toll:
+        gym.register(f"{name}-v0", task)
+gym.register("Tolled-v0", tolled)
 gym.register("Wrapped-v0", lambda: gym.wrappers.NormalizeObservation(Cue(obs_offset=1000)))

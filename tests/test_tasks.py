@@ -59,6 +59,13 @@ def test_numpy_view_passes_gymnasiums_checker(env_id):
     check_env(gym.make(env_id, render_mode="rgb_array", noise_scale=0.5).unwrapped)
 
 
+@pytest.mark.parametrize(("env_id", "name"), envs.IDS.items())
+def test_a_papers_task_is_the_same_in_any_letter_case_of_its_name_or_id(env_id, name):
+    for env in (env_id, env_id.lower(), env_id.upper(), name.upper(), name.title()):
+        assert envs.spelling(env) == name and envs.defaults(env) == envs.defaults(name)
+        assert type(envs.make(env, 1, CPU)) is envs.TASKS[name]
+
+
 def test_numpy_view_shows_the_papers_colours():
     obs, _ = gym.make("RKTD-v0").reset(seed=0)
     assert obs[2, 2].tolist() == [228, 148, 109]
@@ -121,8 +128,8 @@ def test_ccas_apples_all_pay_1_or_all_pay_10_by_a_new_coin_in_each_episode(noise
 
 
 def test_ccas_apples_are_asked_for_with_true_or_false():
-    with pytest.raises(envs.TaskError, match="cca_apples must be true or false, not 'no'"):
-        envs.make("hvktd", 1, CPU, env_kwargs=["cca_apples=no"])
+    with pytest.raises(envs.TaskError, match="cca_apples must be true or false, not 'maybe'"):
+        envs.make("hvktd", 1, CPU, env_kwargs=["cca_apples=maybe"])
 
 
 def test_every_apple_layout_can_be_cleared_in_thirty_steps():
