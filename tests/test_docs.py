@@ -64,16 +64,15 @@ def test_the_docs_train_an_agent_play_it_read_its_luck_and_hand_it_to_a_copy(ppo
     weights = checkpoint(names["folder"])["agent"]
     torch.testing.assert_close(names["agent"].state_dict(), weights, check_device=False)
 
-    scores = []
-    for seed in range(3):  # the loop over `act` must play the very episode that `rollout` plays
-        for code in (plays, reads_luck):
-            names["agent"], names["tasks"] = hqca.build(names["args"], names["saved"])
-            torch.manual_seed(seed)
-            exec(code, names)
-            scores.append(names["tasks"].score.item())
-    assert scores[::2] == scores[1::2] and len(set(scores)) > 1
+    logits = {plays: [], reads_luck: []}
+    for code, seen in logits.items():  # the loop over `act` must play the very episode that `rollout` plays
+        names["agent"], names["tasks"] = hqca.build(names["args"], names["saved"])
+        names["agent"].policy.register_forward_hook(lambda _, __, output, seen=seen: seen.append(output))
+        exec(code, names)
+    length = int(names["tasks"].score.item())  # CartPole pays 1 a step
+    torch.testing.assert_close(logits[plays], logits[reads_luck][:length], rtol=0, atol=0)
     level = names["estimates"]["level"]
-    assert level.shape == names["episode"].actions.shape == (scores[-1], 1) and 0 < level.min() < level.max() < 1
+    assert level.shape == names["episode"].actions.shape == (length, 1) and 0 < level.min() < level.max() < 1
 
     exec(loads, names)
     assert isinstance(names["agent"], ppo.Agent)
