@@ -397,6 +397,8 @@ def train(args: Args, defaults: Args | None = None) -> Path:
     settings |= {name: str(value) for name, value in settings.items() if isinstance(value, Path)}
     versions = {name: version(name) for name in ("torch", "numpy", "gymnasium", "tyro")}
     about = {"format": FORMAT, "script": SCRIPT, "args": settings, "versions": versions}
+    # On a CPU without bf16 instructions, nn.LSTM fails under autocast, so the run stays in fp32.
+    args.bf16 = args.bf16 and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())

@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 
 import pytest
 import torch
-from conftest import FIXTURES, checkpoint, episodes_of, one_step_episodes, python, train
+from conftest import FIXTURES, checkpoint, episodes_of, metrics, one_step_episodes, python, train
 from torch import nn
 
 import cca
@@ -220,6 +220,12 @@ def test_with_the_detaches_rmsprop_cancels_the_hindsight_and_classifier_costs():
         torch.testing.assert_close(low, high, rtol=1e-3, atol=0)
 
 
+needs_bf16 = pytest.mark.skipif(
+    not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()),
+    reason="this CPU has no bf16 instructions",
+)
+
+
 def bf16_gradient_error(script, agent, tasks, args):
     """The relative error that --bf16 makes in the gradient of one update."""
     agent.policy[0].weight.data *= 1e-4  # so that rounding changes no action
@@ -232,18 +238,26 @@ def bf16_gradient_error(script, agent, tasks, args):
     return (found[1] - found[0]).norm() / found[0].norm()
 
 
+@needs_bf16
 def test_bf16_keeps_the_gradient(script, build):
     agent, tasks, args = build(script, hidden_size=32, num_envs=16, env_kwargs=["phases=5,10,5"])
     if script is cca:  # rounding flips some of its classifier's ReLUs; with smooth ones it is as exact as the rest
         assert bf16_gradient_error(script, agent, tasks, args) < 0.3
         agent.classifier = nn.Sequential(*(nn.GELU() if isinstance(x, nn.ReLU) else x for x in agent.classifier))
-    assert bf16_gradient_error(script, agent, tasks, args) < 0.05
+    assert 0 < bf16_gradient_error(script, agent, tasks, args) < 0.05
 
 
+@needs_bf16
 def test_bf16_keeps_the_gradient_of_a_long_episode(build):
     """A weight's gradient is a sum over the steps. Summed in bf16, that of 1,500 steps is off by a third."""
     agent, tasks, args = build(pg, num_envs=1, env_kwargs=["phases=5,1490,5"])
     assert bf16_gradient_error(pg, agent, tasks, args) < 0.05
+
+
+@needs_bf16
+def test_bf16_reaches_a_training_run():
+    exact, rounded = (metrics(train(pg, total_timesteps=1, bf16=bf16))[0]["grad_norm"] for bf16 in (False, True))
+    assert exact != rounded
 
 
 def test_bf16_trains_on_a_cpu_without_bf16_instructions():
