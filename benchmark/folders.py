@@ -1,9 +1,10 @@
-"""How the tools read a run folder, and where they may write."""
+"""How the tools read a run folder, and how they check a path before they write to it."""
 
 import ast
 import csv
 import hashlib
 import json
+import math
 import os
 import shlex
 import sys
@@ -15,14 +16,23 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = ("pg", "drl", "cca", "qca", "hqca", "fqca", "pg_reward_model")
 FORMAT = 6
-MACHINE = ("device", "num_threads", "num_workers", "cuda_graph", "run_dir", "resume")  # no part of an experiment
-NO_SOURCE = "unkept"  # the program of a migrated run
+MACHINE = ("device", "num_threads", "num_workers", "cuda_graph", "run_dir", "resume")  # these change no result
+NO_SOURCE = "unkept"  # stands for the fingerprint of a run that kept no copy of its source
 
 Run = dict[str, Any]
 
 
+class Damaged(SystemExit):
+    """A file cannot be read. Unless it is caught, the tool ends with a line that names the file and the cause."""
+
+    def __init__(self, path: Path, cause: object) -> None:
+        self.reason = f"{path} is damaged or is not ours ({cause})"
+        super().__init__(f"error: {self.reason}")
+
+
 def writable(path: Path) -> Path:
-    """Make the folder for a file, and refuse now a path that would fail once the work is done."""
+    """Make the folder for a file. A path that cannot be written is refused now, before any work is done."""
+    path = path.expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir():
@@ -36,7 +46,7 @@ def writable(path: Path) -> Path:
 
 @cache
 def code_of(source: bytes) -> str:
-    """What a file does, without its comments, docstrings and layout."""
+    """A file's code, without its comments, docstrings and layout."""
     tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
@@ -45,13 +55,13 @@ def code_of(source: bytes) -> str:
 
 
 def fingerprint(files: Iterable[Path | str]) -> str:
-    """A short name for a program: the same for two sets of files whose code is the same."""
+    """A short hash of the code in some files, which an edit to a comment or a docstring does not change."""
     sources = {Path(file).name: Path(file).read_bytes() for file in files if Path(file).suffix == ".py"}
     return hashlib.sha256("".join(sorted(map(code_of, sources.values()))).encode()).hexdigest()[:6]
 
 
 def kept_sources(folder: Path) -> dict[int, Path]:
-    """The copies of a run's source, by the step at which each took over."""
+    """The copies of a run's source, by the step at which training with each began."""
     return dict(sorted((int(kept.name), kept) for kept in folder.glob("source/*") if kept.name.isdigit()))
 
 
@@ -63,18 +73,22 @@ def program_of(folder: Path, steps: float) -> str:
 
 
 def read_rows(folder: Path) -> list[dict[str, float]]:
-    """The whole rows of metrics.csv; a running or killed run may have none, or half of one."""
+    """The rows of metrics.csv in the order of their steps, however a spreadsheet has sorted them."""
     path = folder / "metrics.csv"
     try:
-        text = path.read_text("utf-8-sig") if path.exists() else ""
-        rows = list(csv.DictReader(filter(str.strip, text.splitlines()), skipinitialspace=True))
-        if rows and not text.endswith("\n") and not list(rows[-1].values())[-1]:
-            rows.pop()
-        if not all(None not in (*row, *row.values()) and row.keys() >= {"global_step", "score"} for row in rows):
-            raise ValueError("it needs commas, the columns global_step and score, and rows as long as its header")
-        return [{name: float(value or "nan") for name, value in row.items()} for row in rows if row["global_step"]]
-    except (ValueError, csv.Error) as error:
-        sys.exit(f"error: {path} is damaged or is not ours ({error}); --resume writes a run's afresh")
+        lines = path.read_text("utf-8-sig").splitlines() if path.exists() else []
+        table = [cells for line in csv.reader(lines, skipinitialspace=True) if any(cells := [*map(str.strip, line)])]
+        header, *body = table or [[]]
+        if table and not {"global_step", "score"} <= set(header):
+            raise ValueError("its first line must name the columns global_step and score, with commas between columns")
+        if any(len(cells) != len(header) for cells in body):
+            raise ValueError("a row is not as long as the header")
+        rows = [{name: float(x or "nan") for name, x in zip(header, cells, strict=True) if name} for cells in body]
+        if not all(0 < row["global_step"] < math.inf for row in rows):
+            raise ValueError("a row has no global_step")
+    except (OSError, ValueError, csv.Error) as error:
+        raise Damaged(path, error) from None
+    return sorted(rows, key=lambda row: row["global_step"])
 
 
 def parse_run(text: bytes, path: Path, needs: tuple[str, ...] = ()) -> Run:
@@ -90,7 +104,7 @@ def parse_run(text: bytes, path: Path, needs: tuple[str, ...] = ()) -> Run:
         if lacking:
             raise KeyError(*lacking)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        sys.exit(f"error: {path} is damaged or is not ours ({error!r})")
+        raise Damaged(path, repr(error)) from None
     return run
 
 
@@ -101,6 +115,19 @@ def read_run(folder: Path) -> Run:
     curves = {name: [row[name] for row in rows] for name in (rows or [{}])[0]}
     try:
         program = program_of(folder, rows[-1]["global_step"] if rows else 0)
-    except SyntaxError as error:
-        sys.exit(f"error: a file in {folder / 'source'} is damaged ({error})")
+    except (SyntaxError, ValueError) as error:
+        raise Damaged(folder / "source", error) from None
     return run | {"name": str(folder), "program": program, "curves": curves}
+
+
+def read_runs(files: Iterable[Path]) -> list[Run]:
+    """The runs that these args.json files belong to. A damaged one is named, and does not stop the others."""
+    runs = []
+    for file in sorted(files):
+        try:
+            runs.append(read_run(file.parent))
+        except Damaged as error:
+            print(f"warning: {error.reason}", file=sys.stderr)
+        except OSError as error:
+            print(f"warning: {error}", file=sys.stderr)
+    return runs

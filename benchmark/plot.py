@@ -1,8 +1,9 @@
-"""Learning curves (the paper's Figures 3, 4 and 6) and a table, from run folders or saved curves.
+"""Draw learning curves like the paper's Figures 3, 4 and 6, and print a table, from run folders or saved curves.
 
     python benchmark/plot.py runs/sweep --out curves.png
 
-Each task has a panel and each distinct setting a line: the median over seeds, in a band of the interquartile range.
+Each task has a panel, and each distinct setting has a line. The line is the median over seeds, and the band around it
+is the interquartile range.
 """
 
 import json
@@ -12,18 +13,17 @@ import sys
 import textwrap
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import accumulate, cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tyro
-from folders import MACHINE, SCRIPTS, Run, parse_run, read_run, writable
+from folders import MACHINE, SCRIPTS, Run, parse_run, read_runs, writable
 from matplotlib import colormaps
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from scipy import special
 
 TASK = ("env", "env_kwargs", "reward_noise", "noise_scale")
 GOALS = {"hvktd": 0.8, "rktd": 0.9, "combinatorial": 8.5}
@@ -39,11 +39,11 @@ class Plot:
     """Draw learning curves and print a table."""
 
     paths: tyro.conf.Positional[tuple[Path, ...]]  # run folders, folders of them, or .jsonl files from --save
-    out: Path = Path("curves.png")  # the figure
-    column: str = "score"  # what to draw, of the columns of metrics.csv
+    out: Path = Path("curves.png")  # the file for the figure
+    column: str = "score"  # the column of metrics.csv to draw
     goal: float | None = None  # the score that counts as solved; None is 0.8, 0.9 and 8.5 on the paper's three tasks
-    steps: float | None = None  # cut longer runs, finished or not, at this step; None is no cut
-    same_program: bool = False  # join runs from before and after an edit of the code, which you vouch changes nothing
+    steps: float | None = None  # use only this many steps of each run, whether it has finished or not
+    same_program: bool = False  # join runs from before and after an edit of the code, if it changes no result
     save: Path | None = None  # also write the curves, their settings and their commits to this .jsonl file
 
 
@@ -53,7 +53,15 @@ def cut(run: Run, steps: float | None) -> Run:
         return run
     end = np.searchsorted(run["curves"].get("global_step", []), steps) + 1
     curves = {name: values[:end] for name, values in run["curves"].items()}
-    return run | {"args": run["args"] | {"total_timesteps": math.ceil(steps)}, "curves": curves}
+    return run | {"args": run["args"] | {"total_timesteps": math.ceil(steps)}, "curves": curves, "final": None}
+
+
+def final_score(run: Run) -> float:
+    """The mean score over the last tenth of the run's steps, which is also what a script's last line reports."""
+    if run.get("final") is not None:  # `compact` took it from the rows before it averaged them
+        return run["final"]
+    steps = np.array([0, *run["curves"]["global_step"]])
+    return float(np.average(run["curves"]["score"], weights=np.diff(steps.clip(min=0.9 * steps[-1]))))
 
 
 def compact(run: Run) -> Run:
@@ -62,6 +70,7 @@ def compact(run: Run) -> Run:
     commits = re.findall(r"^commit (\S+)$", log.read_text(errors="replace"), re.M) if log.exists() else []
     curves = {}
     if run["curves"]:
+        run = run | {"final": final_score(run)}
         steps = np.array(run["curves"]["global_step"])
         widths = np.diff(steps, prepend=0)  # rows are wider after a run was extended
         _, starts = np.unique((steps - widths / 2) * POINTS // steps[-1], return_index=True)
@@ -76,12 +85,12 @@ def compact(run: Run) -> Run:
 def load(paths: tuple[Path, ...], steps: float | None) -> list[Run]:
     """Every finished run under `paths`; the unfinished are named."""
     runs = []
-    for path in paths:
+    for path in map(Path.expanduser, paths):
         if path.is_file() and path.suffix == ".jsonl":
             lines = [line for line in path.read_bytes().splitlines() if line.strip()]
             found = [cut(parse_run(line, path, needs=("name", "program", "curves")), steps) for line in lines]
         else:
-            found = [compact(cut(read_run(file.parent), steps)) for file in sorted(path.rglob("args.json"))]
+            found = [compact(cut(run, steps)) for run in read_runs(path.rglob("args.json"))]
         if not found:
             sys.exit(f"error: no runs in {path}")
         for run in found:
@@ -127,26 +136,28 @@ def label(methods: dict[str, dict[int, Run]]) -> dict[str, list[Run]]:
 
 
 def median_interval(values: list[float], form: str) -> str:
-    """The median, and the narrowest order statistics that hold the true one 90% of the time (all, below 5 seeds)."""
+    """The median and a 90% confidence interval for it. With fewer than eight values, the interval is their range."""
     ordered = sorted(values)
-    k = max(int((special.bdtr(range(len(values)), len(values), 0.5) < 0.05).sum()) - 1, 0)
+    n = len(values)
+    tails = accumulate(math.comb(n, i) / 2**n for i in range(n))  # the chance that at most i lie below the true median
+    k = max(sum(tail < 0.05 for tail in tails) - 1, 0)
     shown = [format(x, form) if x < math.inf else "never" for x in (np.median(ordered), ordered[k], ordered[-1 - k])]
     return "never" if shown[1] == "never" else "{} [{}, {}]".format(*shown)
 
 
 def summary(runs: list[Run], goal: float | None) -> list[str]:
     """Seeds, steps, the score over the last tenth of the run, and the steps until the curve first reaches `goal`."""
-    finals, solved = [], []
+    finals = [final_score(run) for run in runs]
+    solved = []
     for run in runs:
         steps, score = (np.array(run["curves"][name]) for name in ("global_step", "score"))
-        finals.append(np.average(score, weights=np.diff(np.r_[0, steps].clip(min=0.9 * steps[-1]))))
         solved.append(min(steps[score >= (math.inf if goal is None else goal)], default=math.inf))
     reached = "" if goal is None else median_interval(solved, ".2g")
     return [str(len(runs)), f"{runs[0]['args']['total_timesteps']:.2g}", median_interval(finals, ".3g"), reached]
 
 
 def choose_colours(names: list[str]) -> dict[str, Any]:
-    """Each of our scripts has a colour of its own, and the luck oracle is grey; every other line gets a spare one."""
+    """Each of our scripts has a colour of its own, and PG without noise is grey; every other line gets a spare one."""
     reserved = COLOURS | {"PG without noise": "grey"}
     spare = cycle(SPARE_COLOURS)
     plain = {name: re.sub(r" \w+=.*", "", name) for name in names}  # without the settings
@@ -177,8 +188,8 @@ def main(plot: Plot) -> None:
     formats = FigureCanvasBase.get_supported_filetypes()
     if plot.out.suffix[1:].lower() not in formats:
         sys.exit(f"error: --out must end in one of .{', .'.join(formats)}")
-    for path in filter(None, (plot.out, plot.save)):
-        writable(path)
+    out = writable(plot.out)
+    save = plot.save and writable(plot.save)
     panels = group(runs, plot.same_program)
     colours = choose_colours([name for methods in panels.values() for name in methods])
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
@@ -195,11 +206,11 @@ def main(plot: Plot) -> None:
         for name, seeds in methods.items():
             goal = GOALS.get(env) if plot.goal is None else plot.goal
             print("|", " | ".join(cell.replace("|", r"\|") for cell in (title, name, *summary(seeds, goal))), "|")
-    figure.savefig(plot.out, dpi=110)
-    print(f"figure: {plot.out}", file=sys.stderr)
-    if plot.save:
-        portable = (run | {"name": Path(run["name"]).name, "args": run["args"] | {"run_dir": None}} for run in runs)
-        plot.save.write_text("".join(json.dumps(run, separators=(",", ":")) + "\n" for run in portable))
+    figure.savefig(out, dpi=110)
+    print(f"figure: {out}", file=sys.stderr)
+    if save:
+        portable = (run | {"name": Path(run["name"]).name} for run in runs)
+        save.write_text("".join(json.dumps(run, separators=(",", ":")) + "\n" for run in portable))
 
 
 if __name__ == "__main__":

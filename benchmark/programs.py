@@ -1,13 +1,12 @@
-"""How the tools load a script, ours or a copy anywhere, and play the agent that it trained."""
+"""How the tools load a script, ours or a copy anywhere, and the agent that it trained."""
 
-import importlib
 import importlib.util
+import multiprocessing
 import shlex
 import sys
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,43 +15,55 @@ import torch
 from folders import FORMAT, ROOT, SCRIPTS, code_of, kept_sources
 from torch import Tensor
 
-sys.path.insert(0, str(ROOT))
-envs = importlib.import_module("envs")
+if str(ROOT) not in sys.path:  # a child process inherits the path, and must keep its order
+    sys.path.insert(0, str(ROOT))
+BASICS = "observations", "actions", "rewards", "mask"
 
 
-def script(name: str | Path) -> ModuleType:
-    """A script by its path, or by its name if it is in the clone or the current folder."""
+def __getattr__(name: str) -> ModuleType:
+    if name != "envs":
+        raise AttributeError(name)
+    return importlib.import_module("envs")
+
+
+def find(name: str | Path) -> Path:
+    """A script's file, given its path, or its name if it is in the clone or the current folder."""
     stem = str(name).removesuffix(".py")
-    for path in (Path(name), ROOT / f"{stem}.py", Path(f"{stem}.py")):
+    for path in (Path(name).expanduser(), ROOT / f"{stem}.py", Path(f"{stem}.py")):
         if path.suffix == ".py" and path.is_file():
-            module = load(path.resolve())
-            if getattr(module, "FORMAT", None) != FORMAT:
-                sys.exit(f"error: {path} is not a script of this release; for a copy of an old one, see CHANGELOG.md")
-            return module
+            return path.resolve()
     sys.exit(f"error: no script {str(name)!r}: give a path, or one of {', '.join(SCRIPTS)}")
 
 
-@cache
 def load(path: Path) -> ModuleType:
-    """The file as a module. Like `python path`, it imports the envs.py beside it, if there is one."""
-    if path.parent == ROOT:
-        return importlib.import_module(path.stem)
-    spec: Any = importlib.util.spec_from_file_location(str(path).replace(".", "_"), path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # for a task's module
-    with warnings.catch_warnings(action="ignore"):  # a second envs.py registers the same ids
-        if path.name != "envs.py" and path.with_name("envs.py").exists():
-            sys.modules["envs"] = load(path.with_name("envs.py"))
-        try:
-            spec.loader.exec_module(module)
-        finally:
-            sys.modules["envs"] = envs
+    """Import a file. A process has one envs.py: the one beside the first script that it loads, or else the clone's."""
+    name = path.stem if path.parent == ROOT else str(path).replace(".", "_")
+    if name not in sys.modules:
+        if path.parent != ROOT:
+            sys.path.insert(0, str(path.parent))  # as `python path` does
+        spec: Any = importlib.util.spec_from_file_location(name, path)
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def script(name: str | Path) -> ModuleType:
+    """A script of this release, or a copy of one, by its name or path."""
+    path = find(name)
+    module = load(path)
+    if getattr(module, "FORMAT", None) != FORMAT:
+        sys.exit(f"error: {path} is not a script of this release; for a copy of an old one, see CHANGELOG.md")
     return module
+
+
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 @contextmanager
 def one_line(module: ModuleType) -> Iterator[None]:
-    """Leave with a script's or a task's refusal, as the script's own command line does."""
+    """Exit with one line if a script or its task refuses something, as the script's own command line does."""
     try:
         yield
     except (module.RunError, module.envs.TaskError) as error:
@@ -79,7 +90,7 @@ def script_of(folder: Path, path: Path | None) -> ModuleType:
 
 
 def load_agent(folder: Path, module: ModuleType, **changes: Any) -> tuple[Any, Any, Any]:
-    """A run's settings with `changes`, its agent, and its task with the statistics held still; all on the CPU."""
+    """A run's settings with `changes`, its agent and its task, all on the CPU. The task's statistics are frozen."""
     with one_line(module):
         saved = module.read_checkpoint(folder)
         known = {name: value for name, value in saved["args"].items() if hasattr(module.Args, name)}
@@ -89,36 +100,12 @@ def load_agent(folder: Path, module: ModuleType, **changes: Any) -> tuple[Any, A
     return args, agent, tasks
 
 
-def play(module: ModuleType, agent: Any, tasks: Any) -> dict[str, Tensor]:
-    """The fields of the script's own rollout, and those that its siblings keep. No agent is shown the `noise`."""
-    observations: list[Tensor] = []
-    noises: list[Tensor] = []
-    states: list[Tensor] = []
-
-    class Recorded:
-        def __getattr__(self, name: str) -> Any:
-            return getattr(tasks, name)
-
-        def reset(self) -> Any:
-            result = tasks.reset()
-            observations.append(result[0])
-            return result
-
-        def step(self, actions: Tensor) -> Any:
-            result = tasks.step(actions)
-            observations.append(result[0])
-            noises.append(result[-1]["noise"])
-            return result
-
-    with one_line(module):
-        if "states" in module.Episodes._fields:
-            fields = module.rollout(agent, Recorded())._asdict()
-        else:
-            with agent.lstm.register_forward_hook(lambda _, __, memory: states.append(memory[0])):
-                fields = module.rollout(agent, Recorded())._asdict() | {"states": torch.stack(states)}
-    return {"observations": torch.stack(observations), "noise": torch.stack(noises)} | fields
+def basics(episodes: Any) -> list[Tensor]:
+    """The four fields that every `Episodes` has. If a copy renamed one, it is found by its position."""
+    return [getattr(episodes, name, episodes[i]) for i, name in enumerate(BASICS)]
 
 
-def compute_loss(module: ModuleType, agent: Any, played: dict[str, Tensor], args: Any) -> Any:
-    """The script's own loss, logs and estimates, on those fields of `played` that it keeps."""
-    return module.compute_loss(agent, module.Episodes(*(played[name] for name in module.Episodes._fields)), args)
+def reward_unit(tasks: Any) -> float:
+    """How many of the task's own units were one of the agent's in the latest batch."""
+    zero, one = tasks.in_own_units(torch.tensor([[0.0, 1.0]]))[0]
+    return float(one - zero)

@@ -1,4 +1,4 @@
-"""benchmark/estimators.py and speed.py's count of the work."""
+"""benchmark/studies/estimators.py, and speed.py's count of the work."""
 
 import estimators
 import numpy as np
@@ -48,20 +48,38 @@ def test_at_a_checkpoint_steps_are_weighted_as_the_run_weighted_them(capsys):
         estimators.main(estimators.Estimators(folder, fit=1, batches=20))
         return capsys.readouterr().out
 
-    assert table(gamma=1) == table(gamma=1, discount_gradient=False)
-    assert table(gamma=0.9) != table(gamma=0.9, discount_gradient=False)
+    assert table(gamma=1) == table(gamma=1, discount_gradient=True)
+    assert table(gamma=0.9) != table(gamma=0.9, discount_gradient=True)
 
 
 def test_flops_are_three_times_the_forward_pass_counted_by_hand():
     forward = 9 * 27 * 16 + 144 * 32 + 32 * 128 + 257 * 512 + 128 * 256 + 256 * 256 + 256 * 5
-    assert speed.flops_per_step("pg", 128) == pytest.approx(3 * 2 * forward, rel=0.02)
+    assert speed.flops_per_step()["pg"] == pytest.approx(3 * 2 * forward, rel=0.02)
 
 
 DOUBLED = '{"advantage": advantage}', '{"advantage": 2 * advantage}'
+OTHER_FIELDS = [  # one field is renamed, and one is added in the middle
+    ("    observations: Tensor  #", "    obs: Tensor  #"),
+    ("    rewards: Tensor  #", "    twice: Tensor\n    rewards: Tensor  #"),
+    ("(obs, action, reward, ~over)", "(obs, action, 2 * reward, reward, ~over)"),
+    (
+        "observations, actions, rewards, mask = episodes",
+        "observations, actions, twice, _, mask = episodes\n    rewards = twice / 2",
+    ),
+]
+
+
+@pytest.mark.parametrize("scale", [None, 3])
+def test_the_reference_gradient_is_free_of_a_users_noise_in_any_units(scale, capsys):
+    settings = {"env": "my_tasks:Recall-v0", "hidden_size": 8, "total_timesteps": 10, "device": "cpu"}
+    folder = pg.train(pg.Args(reward_noise=5, reward_scale=scale, layer_norm=True, learning_rate=0, **settings))
+    estimators.main(estimators.Estimators(folder, fit=1, batches=20))
+    rows = {line.split(" | ")[0]: line.split(" | ") for line in capsys.readouterr().out.splitlines()}
+    assert float(rows["| PG"][4]) > 10 * float(rows["| noise-free PG"][4])
 
 
 def test_at_a_checkpoint_a_copy_anywhere_is_measured_by_its_own_estimator(capsys):
-    path = copy_of("pg", "elsewhere/mine.py", DOUBLED)
+    path = copy_of("pg", "elsewhere/mine.py", DOUBLED, *OTHER_FIELDS)
     mine = programs.script(path)
     folder = mine.train(mine.Args(env="my_tasks:Corridor", hidden_size=8, total_timesteps=10, device="cpu"))
     estimators.main(estimators.Estimators(folder, path, fit=1, batches=20))
@@ -70,6 +88,8 @@ def test_at_a_checkpoint_a_copy_anywhere_is_measured_by_its_own_estimator(capsys
 
 
 def test_on_bandits_a_copy_is_measured_beside_ours():
-    options = estimators.Estimators(script=copy_of("pg", "elsewhere/mine.py", DOUBLED), fit=1)
+    options = estimators.Estimators(script=copy_of("pg", "elsewhere/mine.py", DOUBLED, *OTHER_FIELDS), fit=1)
     advantages = estimators.learned_advantages(estimators.example_b2, options, n=10)
     np.testing.assert_allclose(advantages["mine.py"], 2 * advantages["PG"])
+    returns = estimators.example_b2(estimators.grid(10))
+    np.testing.assert_allclose(advantages["PG"], returns - returns.mean(), atol=1e-6)

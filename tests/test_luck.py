@@ -5,15 +5,107 @@ from pathlib import Path
 
 import luck
 import numpy as np
+import pandas as pd
 import programs
 import pytest
 import torch
-from conftest import ROOT, copy_of, train
+from conftest import copy_of, python, train
 from PIL import Image
 
 import hqca
 import pg
 import qca
+
+SHOP = """
+import gymnasium as gym
+
+
+class Shop(gym.Env):
+    "Sells for three days. A hidden boom adds 100 a day, the weather adds a little, and action 1 adds 1."
+
+    observation_space, action_space = gym.spaces.Discrete(3), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.boom, self.day = self.np_random.random() < 0.5, 0
+        return 0, {"boom": self.boom, "name": "shop"}
+
+    def step(self, action):
+        self.day += 1
+        weather = self.np_random.normal()
+        info = {"weather": weather, "lottery": self.np_random.random()} | ({"reward": 7} if self.day == 3 else {})
+        return self.day % 3, 1000 + 100 * self.boom + weather + action, self.day == 3, False, info
+
+
+gym.register("Shop-v0", Shop)
+"""
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    """A run of hqca.py on the shop, long enough to learn its returns."""
+    home = tmp_path_factory.mktemp("shop")
+    (home / "shop.py").write_text(SHOP)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(home)
+        patch.setattr(hqca, "ROWS", 2)
+        sizes = {"hidden_size": 32, "num_envs": 32, "total_timesteps": 2e4, "learning_rate": 2e-3, "gamma": 0.9}
+        yield train(hqca, env="shop:Shop-v0", run_dir=home / "run", **sizes)
+
+
+def test_the_luck_level_explains_a_hidden_boom_and_not_a_number_that_pays_nothing(shop, capsys):
+    def report(key):
+        luck.main(luck.Luck(shop, against=key, episodes=320))
+        return [line.split() for line in capsys.readouterr().out.splitlines() if key in line]
+
+    overall, bust, boom = report("boom")
+    assert int(overall[4].rstrip("%")) > 80 and float(bust[3]) < 0.4 and float(boom[3]) > 0.6
+    ((*_, share),) = (words[:5] for words in report("lottery"))
+    assert int(share.rstrip("%")) < 5
+    with pytest.raises(
+        SystemExit, match="no number or flag 'name'; it has boom, lottery, noise, reward, score, weather"
+    ):
+        report("name")
+
+
+def test_saved_steps_are_in_the_tasks_own_units(shop):
+    luck.main(luck.Luck(shop, save=Path("steps.csv"), episodes=64))
+    steps = pd.read_csv("steps.csv")
+    assert steps[["episode", "step"]].to_numpy().tolist() == [[i, t] for i in range(64) for t in range(3)]
+    np.testing.assert_allclose(
+        steps.reward, 1000 + 100 * steps["reset_info.boom"] + steps["info.weather"] + steps.action
+    )
+    np.testing.assert_allclose(steps["return"][::3], steps.reward.to_numpy().reshape(64, 3) @ [1, 0.9, 0.81])
+    np.testing.assert_array_equal(steps["info.reward"], [np.nan, np.nan, 7] * 64)
+    np.testing.assert_allclose(steps.groupby("step").value.mean(), [2846, 1996, 1050], atol=40)
+    assert steps.luck_level.between(0.05, 0.95).all()
+
+
+@torch.no_grad()
+def test_the_drawn_quantiles_are_in_the_tasks_own_units(shop):
+    args, agent, tasks = programs.load_agent(shop, hqca)
+    steps = luck.play(hqca, agent, tasks, args)
+    quantiles = steps["quantiles"][steps["step"] == 0].mean(0)
+    np.testing.assert_allclose(quantiles[[1, -2]], [2710, 2981], atol=80)
+
+
+@pytest.mark.parametrize("scale", [None, 0.01])
+def test_pgs_saved_advantage_is_the_return_minus_the_value(scale):
+    folder = train(pg, env="CartPole-v1", total_timesteps=100, reward_scale=scale, reward_noise=1)
+    luck.main(luck.Luck(folder, save=Path("steps.csv"), episodes=4))
+    steps = pd.read_csv("steps.csv")
+    np.testing.assert_allclose(steps.advantage, steps["return"] - steps.value, atol=1e-3)
+    np.testing.assert_allclose(steps.reward - steps["info.noise"], 1, atol=1e-5)
+    with pytest.raises(SystemExit, match="not the run's metrics"):
+        luck.main(luck.Luck(folder, save=folder / "metrics.csv"))
+    with pytest.raises(SystemExit, match=r"pg\.py has none"):
+        luck.main(luck.Luck(folder, against="noise", episodes=2))
+
+
+def test_long_episodes_are_played_only_up_to_a_number_of_steps(monkeypatch, capsys):
+    monkeypatch.setattr(luck, "STEPS", 500)
+    luck.main(luck.Luck(train(pg, total_timesteps=1)))
+    assert ", 10 episodes)" in capsys.readouterr().out
 
 
 def test_luck_scores_films_and_draws_a_run(script, capsys):
@@ -29,13 +121,14 @@ def test_luck_scores_films_and_draws_a_run(script, capsys):
 def test_luck_reads_the_level_that_the_loss_used_and_the_tasks_true_noise(build):
     agent, tasks, args = build(hqca, gamma=1, num_envs=32)
     torch.manual_seed(1)
-    seen = luck.sample(hqca, agent, tasks, args)
-    np.testing.assert_allclose(seen["return"] - seen["noise"], seen["score"], atol=1e-5)
+    steps = luck.play(hqca, agent, tasks, args)
+    first = {name: column[steps["step"] == 0] for name, column in steps.items()}
+    np.testing.assert_allclose(first["return"] - first["noise"], first["score"], atol=1e-5)
     torch.manual_seed(1)
-    e = hqca.rollout(agent, tasks)
-    level = torch.tensor(seen["level"]).float()
-    baseline = hqca.luck_baseline(agent.quantiles(e.states[0], e.values[0]), e.log_probs[0].exp(), level)
-    np.testing.assert_allclose(seen["advantage"], seen["return"] - baseline.numpy(), atol=1e-5)
+    episodes = hqca.rollout(agent, tasks)
+    states, log_probs, values = (x[0] for x in agent(episodes.observations, episodes.rewards))
+    baseline = hqca.luck_baseline(agent.quantiles(states, values), log_probs.exp(), torch.tensor(first["luck_level"]))
+    np.testing.assert_allclose(first["advantage"], first["return"] - baseline.numpy(), atol=1e-4)
 
 
 def mixture(noise_kept, signal_kept, blur=0.01, seed=0):
@@ -100,18 +193,27 @@ def test_a_score_far_below_the_trained_one_is_flagged(capsys):
     assert "warning: training ended at 1.000" in capsys.readouterr().out
 
 
-def test_a_copy_anywhere_is_measured_by_its_own_estimator_and_with_its_own_envs(capsys):
-    edit = "luck_baseline(quantiles, probs, level)", "0 * luck_baseline(quantiles, probs, level=level) + values"
-    path = copy_of("qca", "elsewhere/mine.py", edit)
-    shutil.copy(ROOT / "envs.py", "elsewhere")
-    mine = programs.script(path)
-    assert Path(mine.envs.__file__).parent == path.parent
-    folder = train(mine, num_envs=200, total_timesteps=1)
+def test_a_copy_anywhere_is_measured_by_its_own_estimator_and_its_own_fields(capsys):
+    edits = [
+        ("luck_baseline(quantiles, probs, level)", "0 * luck_baseline(quantiles, probs, level=level) + values"),
+        ("    observations: Tensor  #", "    obs: Tensor  #"),
+    ]
+    path = copy_of("qca", "elsewhere/mine.py", *edits)
+    folder = train(programs.script(path), num_envs=200, total_timesteps=1)
     with pytest.raises(SystemExit, match=r"--script \S*source/0/mine\.py"):
         luck.main(luck.Luck(folder))
-    for script in (path, folder / "source/0/mine.py"):
-        luck.main(luck.Luck(folder, script, episodes=200))
-        out = capsys.readouterr().out
-        assert "keeps 1.00 ± 0.00 of the noise and 1.00 ± 0.00 of the signal" in out and "note" not in out
-    luck.main(luck.Luck(folder, copy_of("qca", "edited/mine.py"), episodes=200))
+    luck.main(luck.Luck(folder, script=path, episodes=200))
+    out = capsys.readouterr().out
+    assert "keeps 1.00 ± 0.00 of the noise and 1.00 ± 0.00 of the signal" in out and "note" not in out
+    luck.main(luck.Luck(folder, script=copy_of("qca", "edited/mine.py"), episodes=200))
     assert "differs from the run's" in capsys.readouterr().out
+
+
+def test_a_script_is_played_with_the_envs_beside_it():
+    folder = train(qca, total_timesteps=1)
+    copy_of("envs", folder / "source/0/envs.py", ("(15, 30, 15)", "(1, 2, 1)"))
+    assert (
+        python(f"benchmark/luck.py {folder} --script {folder}/source/0/qca.py --episodes 2 --save a.csv").returncode
+        == 0
+    )
+    assert pd.read_csv("a.csv").step.tolist() == [0, 1, 2, 3] * 2

@@ -9,7 +9,6 @@ import numpy as np
 import plot
 import programs
 import pytest
-import speed
 import sweep
 from conftest import copy_of, resume, train
 from PIL import Image
@@ -22,9 +21,9 @@ def fake_run(name, scores, total=1000, **settings):
     folder = Path("runs") / name
     folder.mkdir(parents=True)
     args = vars(qca.Args(**settings)) | {"total_timesteps": total}
-    (folder / "args.json").write_text(json.dumps({"format": 5, "script": "qca", "args": args}))
+    (folder / "args.json").write_text(json.dumps({"format": folders.FORMAT, "script": "qca", "args": args}))
     rows = "".join(f"{100 * i},{score}\r\n" for i, score in enumerate(scores, 1))
-    (folder / "metrics.csv").write_text("global_step,score\r\n" + rows + "9999,")  # half a row, as after a kill
+    (folder / "metrics.csv").write_text("global_step,score\r\n" + rows)
 
 
 def test_the_table_separates_settings_names_unfinished_runs_and_survives_saving(capsys):
@@ -53,6 +52,14 @@ def test_the_table_separates_settings_names_unfinished_runs_and_survives_saving(
 def test_the_final_score_counts_a_row_by_its_steps_in_the_last_tenth(steps, final):
     curves = {"global_step": steps, "score": [0] + [1] * (len(steps) - 1)}
     assert plot.summary([{"curves": curves, "args": {"total_timesteps": 1000}}], None)[2].split()[0] == final
+
+
+def test_the_final_score_is_the_one_that_the_run_printed(capsys):
+    train(pg, env="CartPole-v1", total_timesteps=4000)  # more than 50 rows, of uneven widths
+    printed = float(capsys.readouterr().out.splitlines()[-1].split()[1])
+    plot.main(plot.Plot((Path("runs"),), save=Path("saved.jsonl")))
+    assert f"| {printed:.3g} [" in capsys.readouterr().out
+    assert plot.final_score(*plot.load((Path("saved.jsonl"),), None)) == pytest.approx(printed, abs=6e-4)
 
 
 def test_runs_of_any_length_are_compared_over_their_first_steps(capsys):
@@ -94,8 +101,6 @@ def test_the_interval_holds_the_true_median_nine_times_in_ten(seeds):
             lambda: luck.main(luck.Luck(train(pg, run_dir="a", total_timesteps=1), out=Path("file"))),
             "cannot write file.episode.gif",
         ),
-        (lambda: speed.main(speed.Speed(peers=False, out=Path("file/table.md"))), "cannot write file.table.md"),
-        (lambda: speed.main(speed.Speed(peers=False, out=Path("runs"))), "runs: it is a folder"),
         (lambda: sweep.main(sweep.Sweep(("pg",), out=Path("file")), []), "cannot write .*file"),
         (lambda: plot.main(plot.Plot((Path("runs"),), Path("file/a.png"))), "cannot write file.a.png"),
         (lambda: plot.main(plot.Plot((Path("runs"),), save=Path("runs"))), "runs: it is a folder"),
@@ -103,7 +108,7 @@ def test_the_interval_holds_the_true_median_nine_times_in_ten(seeds):
     ],
 )
 def test_an_unusable_output_path_is_refused_before_any_work(start, cause, monkeypatch):
-    for module, work in ((luck, "play"), (speed, "matmul_rate"), (sweep, "run_locally"), (plot, "draw")):
+    for module, work in ((luck, "play"), (sweep, "run_locally"), (plot, "draw")):
         monkeypatch.setattr(module, work, lambda *_: pytest.fail("the work began"))
     fake_run("a", [0] * 10)
     Path("file").write_text("kept")
@@ -114,34 +119,49 @@ def test_an_unusable_output_path_is_refused_before_any_work(start, cause, monkey
 
 @pytest.mark.parametrize(
     "resave",
-    [bytes.rstrip, lambda x: b"\xef\xbb\xbf" + x, lambda x: x.replace(b"\r", b"") + b"\n\n", lambda x: x + b"720,0.5"],
-    ids=["no final newline", "byte-order mark", "blank lines", "half a row"],
+    [
+        bytes.rstrip,
+        lambda x: b"\xef\xbb\xbf" + x,
+        lambda x: x.replace(b"\r", b"") + b"\n,,,\n",
+        lambda x: x.replace(b",", b" , "),
+        lambda x: b"\n".join(x.splitlines()[:1] + x.splitlines()[:0:-1]),
+    ],
+    ids=["no final newline", "byte-order mark", "empty rows", "padded cells", "sorted another way"],
 )
 def test_a_table_that_was_saved_again_reads_the_same(resave):
     table = train(pg) / "metrics.csv"
     expected = folders.read_rows(table.parent)
     table.write_bytes(resave(table.read_bytes()))
-    assert folders.read_rows(table.parent) == expected and len(expected) == 5
+    assert folders.read_rows(table.parent) == expected
+    assert [row["global_step"] for row in expected] == [120, 240, 360, 480, 600]
 
 
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("runs/a/args.json", '{"lr": 0.1}'),
-        ("runs/a/args.json", '{"format": 5, "scr'),
-        ("runs/a/args.json", "[]"),
-        ("runs/a/metrics.csv", "epoch,loss\n1,2\n"),
-        ("runs/a/metrics.csv", "global_step;score\n1;2\n"),
-        ("runs/a/metrics.csv", "global_step,score\n1\n2,3\n"),
-        ("saved.jsonl", '{"format": 5, "scr'),
-        ("saved.jsonl", '{"text": "a corpus"}'),
+        ("args.json", '{"lr": 0.1}'),
+        ("args.json", '{"format": 6, "scr'),
+        ("args.json", "[]"),
+        ("metrics.csv", "epoch,loss\n1,2\n"),
+        ("metrics.csv", "global_step;score\n1;2\n"),
+        ("metrics.csv", "global_step,score\n1\n2,3\n"),
+        ("metrics.csv", "global_step,score\n1000,1\n,1\n"),
     ],
 )
-def test_a_foreign_or_cut_file_is_named(name, text):
+def test_a_damaged_run_is_named_and_the_others_are_drawn(name, text, capsys):
     fake_run("a", [0] * 10)
-    Path(name).write_text(text)
-    with pytest.raises(SystemExit, match=f"{name} is damaged or is not ours"):
-        plot.main(plot.Plot((Path(name.split("/")[0]),)))
+    fake_run("b", [1] * 10, seed=2)
+    Path("runs/a", name).write_text(text)
+    plot.main(plot.Plot((Path("runs"),)))
+    table, notes = capsys.readouterr()
+    assert f"runs/a/{name} is damaged or is not ours" in notes and "| QCA | 1 | 1e+03 | 1 [1, 1] |" in table
+
+
+@pytest.mark.parametrize("text", ['{"format": 6, "scr', '{"text": "a corpus"}'])
+def test_foreign_or_cut_curves_are_named(text):
+    Path("saved.jsonl").write_text(text)
+    with pytest.raises(SystemExit, match=r"saved\.jsonl is damaged or is not ours"):
+        plot.main(plot.Plot((Path("saved.jsonl"),)))
 
 
 def test_two_programs_are_not_averaged_unless_the_user_vouches_for_them(capsys):

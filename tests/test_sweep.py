@@ -2,21 +2,16 @@
 
 import json
 import os
-import pickle
-import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
-import gymnasium
-import luck
 import plot
-import psutil
 import pytest
 import sweep
-from conftest import ROOT, copy_of, metrics, train
+from conftest import ROOT, copy_of, metrics, python, train
+from filelock import FileLock
 
 import pg
 
@@ -24,10 +19,28 @@ SMALL = ["--hidden-size", "8", "--num-envs", "2", "--device", "cpu"]
 COMMAND = [sys.executable, ROOT / "benchmark/sweep.py", "--envs", "rktd", "--seeds", "1", "--out", "out", *SMALL]
 
 
-def run_sweep(*scripts, steps=120, **settings):
-    grid = sweep.Sweep(scripts, ("rktd",), (1,), Path("out"), **settings)
-    sweep.main(grid, [*SMALL, "--total-timesteps", str(steps)])
-    return sorted(file.parent for file in Path("out").glob("*/args.json"))
+def folders(out="out"):
+    return sorted(file.parent for file in Path(out).glob("*/args.json"))
+
+
+def run_sweep(*scripts, steps=120, seeds=(1,), **settings):
+    sweep.main(sweep.Sweep(scripts, ("rktd",), seeds, Path("out"), **settings), [*SMALL, f"--total-timesteps={steps}"])
+    return folders()
+
+
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None
+        time.sleep(0.02)
+
+
+def gated():
+    """A copy of pg.py that creates the file `waiting` after its first checkpoints, and goes on once `go` exists."""
+    pause = """            while len(rows) == 2 and not os.path.exists("go"):
+                Path("waiting").touch()
+                time.sleep(0.02)
+            bar.set_postfix("""
+    return str(copy_of("pg", "gated.py", ("            bar.set_postfix(", pause)))
 
 
 def planned(*scripts, flags=(), envs=("rktd",), seeds=(1,)):
@@ -48,7 +61,14 @@ def test_a_sweep_reports_a_failure_finishes_the_rest_then_skips_and_resumes(caps
 
 
 @pytest.mark.parametrize(
-    ("entry", "cause"), [("pg --gamma 2", "--gamma"), ("pg --seed 2", "sets"), ("pq", "no script")]
+    ("entry", "cause"),
+    [
+        ("pg --gamma 2", "gamma must be"),
+        ("pg --seed 2", "the sweep sets"),
+        ("pg --run_dir=a", "the sweep sets"),
+        ("pq", "no script"),
+        ("pg --exp-name it's", "No closing quotation"),
+    ],
 )
 def test_a_bad_entry_is_refused_before_any_run(entry, cause):
     with pytest.raises(SystemExit, match=cause):
@@ -72,35 +92,28 @@ def test_a_budget_that_was_extended_can_be_asked_for_again_beside_the_longer_one
 
 def test_an_entrys_task_arguments_join_the_sweeps():
     (job,) = planned("pg --env-kwargs b=2", flags=["--env-kwargs", "a=1"])
-    assert job.args["env_kwargs"] == ["a=1", "b=2"]
+    assert job.args["env_kwargs"] == ("a=1", "b=2")
 
 
 def test_a_copy_anywhere_is_trained_anew_after_an_edit_but_not_after_a_comment(capsys):
-    def edited(*edits):
-        path = copy_of("pg", "my ideas/mine.py", *edits)
-        sys.modules["programs"].load.cache_clear()
-        return str(path)
-
-    (first,) = run_sweep(edited())
-    assert run_sweep(
-        edited(("The mean over the steps", "The average over the steps"), ("import csv", "import csv  # x"))
-    ) == [first]
-    halved = edited(("baseline = values", "baseline = values / 2"))
+    (first,) = run_sweep(str(copy_of("pg", "my ideas/mine.py")))
+    commented = ('"""The mean over', '"""The average over'), ("import csv", "import csv  # x")
+    assert run_sweep(str(copy_of("pg", "my ideas/mine.py", *commented))) == [first]
+    halved = str(copy_of("pg", "my ideas/mine.py", ("baseline = values", "baseline = values / 2")))
     assert run_sweep(halved, same_program=True) == [first]
     assert len(run_sweep(halved)) == 2 and "the code has changed since 1 runs" in capsys.readouterr().out
     plot.main(plot.Plot((Path("out"),)))
     assert capsys.readouterr().out.count("| mine program=") == 2
 
 
-def test_a_copy_with_its_own_envs_trains_on_a_users_batch_beside_one_of_ours():
-    path = copy_of("pg", "elsewhere/mine.py")
-    shutil.copy(ROOT / "envs.py", "elsewhere")
-    shutil.copy(ROOT / "tests/my_tasks.py", ".")
-    grid = sweep.Sweep(("pg", str(path)), ("my_tasks:Corridor",), (1,), Path("out"))
-    sweep.main(grid, [*SMALL, "--total-timesteps", "24"])
-    theirs, ours = sorted(file.parent for file in Path("out").glob("*/args.json"))
-    assert metrics(theirs) == metrics(ours)
-    luck.main(luck.Luck(theirs, path, episodes=2))
+def test_a_copy_uses_the_envs_beside_it_and_ours_use_the_clones():
+    copy_of("pg", "elsewhere/mine.py")
+    copy_of("envs", "elsewhere/envs.py", ("budget = 150_000_000", "budget = 240"))
+    command = f"benchmark/sweep.py --scripts elsewhere/mine.py 'pg --total-timesteps 120' --envs rktd {' '.join(SMALL)}"
+    assert python(f"{command} --seeds 1 --out out").returncode == 0
+    assert [len(metrics(folder)) for folder in folders()] == [2, 1]
+    for folder, home in zip(folders(), (Path("elsewhere"), ROOT), strict=True):
+        assert (folder / "source/0/envs.py").read_bytes() == (home / "envs.py").read_bytes()
 
 
 def test_a_job_asks_for_a_core_for_each_thread_or_worker():
@@ -109,52 +122,115 @@ def test_a_job_asks_for_a_core_for_each_thread_or_worker():
     assert [job.cores for job in jobs] == [1, 2, 3]
 
 
-def test_sigterm_ends_the_jobs_and_a_job_holds_numpys_threads():
-    process = subprocess.Popen([*COMMAND, "--scripts", "pg", "--total-timesteps", "1e7"], stderr=subprocess.PIPE)
-    while process.poll() is None and not list(Path("out").glob("*/args.json")):
-        time.sleep(0.05)
-    (job,) = psutil.Process(process.pid).children()
-    variables = job.environ()
+def test_a_damaged_run_is_named_and_mended_from_its_checkpoint_and_stops_no_other(capsys):
+    (first,) = run_sweep("pg")
+    expected = metrics(first)
+    Path("out/foreign").mkdir()
+    for path in (Path("out/foreign/args.json"), first / "metrics.csv"):
+        path.write_text('{"format": 6, "scr')
+    assert len(run_sweep("pg", seeds=(1, 2))) == 3 and metrics(first) == expected
+    warnings = capsys.readouterr().err
+    assert "foreign/args.json is damaged" in warnings and f"{first.name}/metrics.csv is damaged" in warnings
+
+
+def test_sigterm_ends_the_running_job_and_starts_no_other():
+    command = [*COMMAND, "--scripts", gated(), "pg", "--jobs", "1", "--total-timesteps", "600"]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE)
+    wait_for(Path("waiting").exists, process)
     process.terminate()
-    assert b"stopped" in process.communicate()[1] and not job.is_running()
-    assert variables["OPENBLAS_NUM_THREADS"] == variables["OMP_NUM_THREADS"] == "1"
-    assert json.loads(next(Path("out").glob("*/args.json")).read_text())["args"]["num_threads"] == 1
+    assert b"stopped" in process.communicate()[1]
+    (folder,) = folders()
+    with FileLock(folder / ".lock", timeout=0):
+        assert len(metrics(folder)) == 2
+
+
+def test_a_job_that_outlived_a_killed_sweep_is_waited_for():
+    command = [*COMMAND, "--scripts", gated(), "--total-timesteps", "600"]
+    killed = subprocess.Popen(command)
+    try:
+        wait_for(Path("waiting").exists, killed)
+        killed.kill()
+        again = subprocess.Popen(command)
+        (log,) = Path("out").glob("*.log")
+        wait_for(lambda: "waiting for another job" in log.read_text(errors="replace"), again)
+    finally:
+        Path("go").touch()
+    assert again.wait() == 0 and [metrics(folder) for folder in folders()] == [metrics(train(pg))]
+
+
+def reporter(path):
+    """A copy of pg.py that, when it is run, only prints what it was given."""
+    report = 'print(json.dumps([sys.argv, os.environ["OPENBLAS_NUM_THREADS"]]))'
+    return str(
+        copy_of(
+            "pg", path, ("import csv\n", f"import csv, json, os, sys\nif __name__ == '__main__': sys.exit({report})\n")
+        )
+    )
+
+
+def test_each_gpu_gets_a_job_and_a_job_limits_numpys_threads():
+    with pytest.raises(SystemExit, match="2 of 2 runs failed"):
+        sweep.main(sweep.Sweep((reporter("a.py"),), ("rktd",), (1, 2), Path("out"), gpus=(3, 5)), ["--num-threads=2"])
+    reports = [json.loads(log.read_text().splitlines()[-1]) for log in Path("out").glob("*.log")]
+    assert sorted((argv[1:3], threads) for argv, threads in reports) == [
+        (["--device", f"cuda:{i}"], "2") for i in (3, 5)
+    ]
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
-def test_a_sweep_counts_the_cores_that_it_may_use(request, monkeypatch):
-    cores, jobs, at_once = os.sched_getaffinity(0), planned("pg", "drl"), []
+def test_a_sweep_counts_only_the_cores_that_it_may_use(request, capsys):
+    cores = os.sched_getaffinity(0)
     request.addfinalizer(lambda: os.sched_setaffinity(0, cores))
     os.sched_setaffinity(0, [min(cores)])
-    Path("out").mkdir()
-    start = mock.Mock(side_effect=lambda *_, **__: mock.Mock(poll=lambda: 0))
-    monkeypatch.setattr(sweep, "subprocess", mock.Mock(Popen=start))
-    monkeypatch.setattr(sweep, "time", mock.Mock(sleep=lambda _: at_once.append(start.call_count)))
-    sweep.run_locally(jobs, sweep.Sweep())
-    assert at_once == [1, 2]
-
-
-@pytest.fixture
-def slurm_job(monkeypatch):
-    monkeypatch.setattr(gymnasium, "register", lambda *_, **__: None)  # the job imports envs.py afresh
-    for name in ("argv", "stdout", "stderr"):
-        monkeypatch.setattr(sys, name, getattr(sys, name))  # the job takes these over
-    monkeypatch.setitem(sys.modules, "envs", sys.modules["envs"])
-    Path("out").mkdir()
-    return planned("pg", flags=[*SMALL, "--total-timesteps", "120"])[0]
-
-
-def test_a_requeued_slurm_job_resumes_its_run(slurm_job):
-    slurm_job()
-    slurm_job.argv += ["--total-timesteps", "240"]
-    pickle.loads(pickle.dumps(slurm_job.checkpoint().function))()
-    assert [row["global_step"] for row in metrics(slurm_job.folder)] == [120, 240]
-
-
-def test_a_slurm_job_logs_a_refusal_but_lets_submitit_leave_for_a_requeue(slurm_job, monkeypatch):
-    slurm_job.argv += ["--device", "cuda:99"]
-    slurm_job()
-    assert "no device" in slurm_job.log.read_text()
-    monkeypatch.setattr(sweep.runpy, "run_path", lambda *args, **kwargs: sys.exit(-1))
     with pytest.raises(SystemExit):
-        slurm_job()
+        run_sweep(reporter("a.py"), seeds=(1, 2))
+    assert "training 1 at a time" in capsys.readouterr().out
+
+
+# Stand-ins for Slurm's commands. This sbatch runs each task of the array, and warns it of its time limit once.
+SBATCH = f"""#!{sys.executable}
+import os, signal, subprocess, sys, time
+from pathlib import Path
+
+Path("options").write_text("\\n".join(sys.argv[1:]))
+Path("batch.sh").write_text(sys.stdin.read())
+for task in range(2):
+    variables = os.environ | dict(SLURM_ARRAY_JOB_ID="7", SLURM_ARRAY_TASK_ID=str(task))
+    job = subprocess.Popen(["bash", "batch.sh"], env=variables, start_new_session=True)
+    while job.poll() is None and (task > 0 or not os.path.exists("waiting")):
+        time.sleep(0.02)
+    if job.poll() is None:
+        job.send_signal(signal.SIGUSR1)
+        job.wait()
+        os.killpg(job.pid, signal.SIGTERM)
+        Path("go").touch()
+        if Path("requests").read_text() == "requeue 7_0\\n":
+            subprocess.run(["bash", "batch.sh"], env=variables | dict(SLURM_RESTART_COUNT="1"))
+"""
+
+
+def install(monkeypatch, **commands):
+    Path("bin").mkdir()
+    for name, text in commands.items():
+        Path("bin", name).write_text(text)
+        Path("bin", name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('bin').resolve()}{os.pathsep}{os.environ['PATH']}")
+
+
+def test_a_slurm_job_starts_in_a_fresh_process_and_resumes_after_a_requeue(monkeypatch):
+    install(monkeypatch, sbatch=SBATCH, scontrol='#!/bin/sh\necho "$@" >> requests')
+    out, name = Path("it's 100% $(touch oops)"), "a; touch oops `touch oops`"
+    grid = sweep.Sweep((gated(), "pg"), ("rktd",), (1,), out, slurm="short", slurm_options=("comment=two words",))
+    sweep.main(grid, [*SMALL, "--total-timesteps", "600", "--exp-name", name])
+    assert [metrics(folder) for folder in folders(out)] == [metrics(train(pg))] * 2
+    assert sorted(sorted(os.listdir(folder / "source")) for folder in folders(out)) == [["0"], ["0", "240"]]
+    assert json.loads((folders(out)[0] / "args.json").read_text())["args"]["exp_name"] == name
+    options = Path("options").read_text().splitlines()
+    assert {"--partition=short", "--array=0-1%256", "--comment=two words"} <= set(options) and not Path("oops").exists()
+
+
+def test_a_refused_submission_ends_the_sweep_with_slurms_reason(monkeypatch, capfd):
+    install(monkeypatch, sbatch="#!/bin/sh\necho invalid partition >&2; exit 1")
+    with pytest.raises(SystemExit, match="Slurm started none of the jobs"):
+        run_sweep("pg", slurm="nowhere")
+    assert "invalid partition" in capfd.readouterr().err

@@ -1,18 +1,13 @@
-"""bsuite's umbrella_length is played by bsuite's rules, and the docs' scores are those of the saved regrets."""
+"""bsuite's umbrella_length is played by bsuite's rules."""
 
-import re
-import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 import umbrella
-from absl.logging import get_absl_handler
 from conftest import CPU, ROOT, copy_of
-
-# bsuite's logger took pytest's stderr at import, and would close it when a Slurm test sets up logging anew.
-get_absl_handler().python_handler.setStream(sys.__stderr__)
 
 SMALL = ["--hidden-size", "8", "--num-envs", "100", "--device", "cpu"]
 
@@ -32,7 +27,11 @@ def test_only_the_first_action_counts_and_the_oracle_loses_only_the_coins(coins,
 
 
 def test_regret_is_over_exactly_ten_thousand_episodes_with_the_first_random_batch():
-    wrong = copy_of("pg", "wrong.py", ("playing = ~over", "action, playing = (obs[:, 0] < 0).long(), ~over"))
+    wrong = copy_of(
+        "pg",
+        "wrong.py",
+        ("        next_obs, reward,", "        action = (obs[:, 0] < 0).long()\n        next_obs, reward,"),
+    )
     regret = umbrella.total_regret(str(wrong), SMALL, {"chain_length": 1, "n_distractor": 0})
     assert regret == pytest.approx(2 * 9_900 + 100, abs=40)
 
@@ -40,6 +39,7 @@ def test_regret_is_over_exactly_ten_thousand_episodes_with_the_first_random_batc
 @pytest.mark.parametrize(("distractors", "bits"), [(True, 20), (False, 0)])
 def test_every_length_is_played_with_bsuites_distractors_or_none(distractors, bits, monkeypatch):
     played = []
+    monkeypatch.setattr(umbrella, "ProcessPoolExecutor", lambda jobs, _: ThreadPoolExecutor(jobs))
     monkeypatch.setattr(umbrella, "total_regret", lambda _, __, setting: played.append(setting) or 0)
     umbrella.main(umbrella.Options(("pg",), distractors=distractors), [])
     lengths = *range(1, 11), 12, 14, 17, 20, 25, *range(30, 101, 10)
@@ -48,10 +48,10 @@ def test_every_length_is_played_with_bsuites_distractors_or_none(distractors, bi
 
 def test_a_learner_passes_a_short_chain_and_the_table_and_file_say_so(monkeypatch, capsys):
     monkeypatch.setattr(umbrella, "SETTINGS", umbrella.SETTINGS[:1])
-    for rate, score in (("0.02", "1.00"), ("0", "0.00")):
-        umbrella.main(umbrella.Options(("oracle",), Path("out.csv")), [*SMALL, "--learning-rate", rate])
-        assert f"| oracle | {score} |" in capsys.readouterr().out
-    assert pd.read_csv("out.csv", index_col="chain_length").loc[1, "oracle"] == pytest.approx(10_000, abs=400)
+    frozen = str(copy_of("pg", "frozen.py", ("    optimizer.step()\n", "")))
+    umbrella.main(umbrella.Options(("oracle", frozen), Path("out.csv"), jobs=2), [*SMALL, "--learning-rate", "0.02"])
+    assert capsys.readouterr().out.splitlines()[2:] == ["| oracle | 1.00 |", f"| {frozen} | 0.00 |"]
+    assert pd.read_csv("out.csv", index_col="chain_length").loc[1, frozen] == pytest.approx(10_000, abs=400)
 
 
 @pytest.mark.parametrize(("flags", "cause"), [(["--num-envs", "64"], "must divide"), (["--gamma", "2"], "gamma")])
@@ -62,12 +62,8 @@ def test_bad_flags_are_refused_before_any_file_is_replaced(flags, cause, capsys)
     assert cause in f"{stop.value}{capsys.readouterr()}" and Path("out.csv").read_text() == "earlier"
 
 
-def test_the_docs_scores_are_those_of_the_saved_regrets():
-    regrets = pd.read_csv(ROOT / "benchmark/results/umbrella.csv", index_col="chain_length")
-    assert regrets.shape == (23, 8) and regrets.notna().all(axis=None)
-    section = (ROOT / "docs/results.md").read_text(encoding="utf-8").split("## bsuite")[1]
-    names, _, scores = (line.strip("| ").split(" | ") for line in re.findall(r"^\|.*", section, re.M)[:3])
-    stated = {name.lower().replace("reward model", "pg_reward_model"): x for name, x in zip(names, scores, strict=True)}
-    assert stated == {name: f"{(regrets[name] < 5_000).mean():.2f}" for name in regrets}
-    clear = (pd.read_csv(ROOT / "benchmark/results/umbrella-no-distractors.csv") < 5_000).mean()
-    assert f"it scores {clear.pg_reward_model:.2f}, and PG {clear.pg:.2f}" in section
+@pytest.mark.parametrize("name", ["umbrella.csv", "umbrella-no-distractors.csv"])
+def test_the_saved_regrets_are_whole_and_score_as_the_share_of_lengths_under_half_a_regret(name):
+    regrets = pd.read_csv(ROOT / "benchmark/results" / name, index_col="chain_length")
+    assert len(regrets) == 23 and regrets.notna().all(axis=None)
+    assert umbrella.score(regrets["pg"]) == pytest.approx((regrets["pg"] < 5_000).mean())

@@ -1,30 +1,31 @@
-"""How good is each estimator's policy gradient? Bias, variance and mean squared error against the true gradient.
+"""Compare each estimator's policy gradient with the true gradient: its bias, variance and mean squared error (MSE).
 
-    python benchmark/estimators.py                    # bandits, with exact and with learned critics
-    python benchmark/estimators.py --run-dir runs/…   # the policy in a checkpoint, on its own task
+    python benchmark/studies/estimators.py                    # on bandits, with exact and with learned critics
+    python benchmark/studies/estimators.py --run-dir runs/…   # for the policy in a checkpoint, on its own task
 
-Figures are for one episode's gradient g, in units of the true gradient's squared length |∇|². Alignment is
-⟨E g, ∇⟩ / |∇|², which is 1 without bias. `MSE, pooled` is the error of g's mean over as many episodes as the critic
-learned from: a critic's error does not average out, so that is the comparison at equal data.
+The figures are for one episode's gradient g, divided by the true gradient's squared length |∇|². The alignment is
+⟨E g, ∇⟩ / |∇|², which is 1 if there is no bias. `MSE, pooled` is the error of the mean of g over as many episodes as
+the critic learned from. A critic's error does not average out, so that column compares the estimators at equal data.
 """
 
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import tyro
-from programs import compute_loss, load_agent, one_line, play, script, script_of
 from scipy import stats
 from torch import Tensor
 
-qca = script("qca")
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from programs import basics, load_agent, one_line, reward_unit, script, script_of
+
 Inverse = Callable[[np.ndarray], np.ndarray]  # a quantile function
-Played = dict[str, Tensor]
-Recipes = dict[str, tuple[str, dict[str, Any]]]  # label: (script, settings)
+Recipes = dict[str, tuple[str, dict[str, Any]]]  # for each label, a script and its settings
 
 MEANS = np.array([0.0, 0.0, 1.0, 0.0])
 NOISES: dict[str, Inverse] = {  # each has mean 0 and standard deviation 5
@@ -50,35 +51,62 @@ LEARNED: Recipes = {
 class Estimators:
     """Measure each estimator's gradient bias, variance and mean squared error."""
 
-    run_dir: Path | None = None  # a run whose policy to hold fixed; None is the bandits
-    script: Path | None = None  # a script of your own to measure as well; with --run-dir, the run's
-    fit: int = 200  # batches that each critic learns from
-    batches: int = 100  # fresh batches to measure on (checkpoints only: on bandits the figures are integrals)
-    num_envs: int = 128  # episodes in a batch
-    repeats: int = 1  # critics to learn and average over (bandits only)
-    learning_rate: float = 3e-3  # the critics', which falls linearly to 0
-    seed: int = 1
+    run_dir: Path | None = None  # a run whose policy is held fixed; None measures on bandits
+    script: Path | None = None  # a script of your own to measure as well; with --run-dir, the run's script
+    fit: int = 200  # the number of batches that each critic learns from
+    batches: int = 100  # with --run-dir, the number of fresh batches to measure on
+    num_envs: int = 128  # the number of episodes in a batch
+    repeats: int = 1  # on bandits, the number of critics to learn and to average over
+    learning_rate: float = 3e-3  # the critics' learning rate, which falls linearly to 0
+    seed: int = 1  # seeds the critics and the episodes
 
 
 def grid(n: int) -> np.ndarray:
     return (np.arange(n) + 0.5) / n
 
 
+class Played(NamedTuple):
+    """A batch of the fixed policy's episodes."""
+
+    episodes: Any  # as the policy's own script returned them
+    outputs: tuple[Tensor, ...]  # the policy's states, log-probabilities and values
+    last_observations: Tensor
+
+    def episodes_for(self, module: ModuleType) -> Any:
+        if isinstance(self.episodes, module.Episodes):
+            return self.episodes
+        fields = basics(self.episodes)
+        if "next_observations" in module.Episodes._fields:
+            fields.append(torch.cat([fields[0][1:], self.last_observations.unsqueeze(0)]))
+        return module.Episodes(*fields)
+
+
 class Critic:
-    """A script's own heads and loss, trained on the states and values of a policy that stays fixed."""
+    """A script's own critic and loss, trained on the states and values of a policy that stays fixed."""
 
     def __init__(self, name: str, settings: dict[str, Any], like: Played, gamma: float) -> None:
         self.module = script(name)
+        states, log_probs, *_ = like.outputs
         with one_line(self.module):
-            self.args = self.module.Args(**settings | {"hidden_size": like["states"].shape[-1], "gamma": gamma})
+            self.args = self.module.Args(**settings | {"hidden_size": states.shape[-1], "gamma": gamma})
         if "action_scale" not in settings:
-            self.args.action_scale = 0.2  # a quantile critic learns sooner so
-        self.agent = self.module.Agent(like["observations"].shape[2:], like["log_probs"].shape[-1], self.args)
+            self.args.action_scale = 0.2  # a quantile critic learns sooner with this
+
+        class FixedPolicy(self.module.Agent):  # type: ignore[name-defined]
+            def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+                return self.outputs
+
+        self.agent = FixedPolicy(like.last_observations.shape[1:], log_probs.shape[-1], self.args)
         self.optimizer = torch.optim.Adam(self.agent.parameters(), fused=True)
 
+    def compute_loss(self, played: Played) -> Any:
+        own = isinstance(played.episodes, self.module.Episodes)
+        self.agent.outputs = played.outputs if own else played.outputs[:3]  # a copy's `forward` may return more
+        return self.module.compute_loss(self.agent, played.episodes_for(self.module), self.args)
+
     def learn(self, played: Played, rate: float) -> None:
-        loss = compute_loss(self.module, self.agent, played, self.args)[0]
-        if loss.requires_grad:  # PG has no head of its own
+        loss = self.compute_loss(played)[0]
+        if loss.requires_grad:  # PG has no network of its own to train
             self.optimizer.param_groups[0]["lr"] = rate
             self.optimizer.zero_grad()
             loss.backward()
@@ -86,17 +114,16 @@ class Critic:
 
     @torch.no_grad()
     def advantage(self, played: Played) -> Tensor:
-        return compute_loss(self.module, self.agent, played, self.args)[2]["advantage"]
+        return self.compute_loss(played)[2]["advantage"]
 
 
 def fit_critics(sample: Callable[[], Played], gamma: float, options: Estimators, own: Recipes) -> dict[str, Critic]:
-    """One critic for each of our estimators and for the user's `own`, all from the same episodes."""
-    with torch.no_grad():
-        first = sample()
+    """Train one critic for each of our estimators and for the user's `own`, all on the same episodes."""
+    sample = torch.no_grad()(sample)
+    first = sample()
     critics = {label: Critic(*recipe, first, gamma) for label, recipe in (LEARNED | own).items()}
     for i in range(options.fit):
-        with torch.no_grad():
-            played = sample()
+        played = sample()
         for critic in critics.values():
             critic.learn(played, options.learning_rate * (1 - i / options.fit))
     return critics
@@ -113,6 +140,7 @@ def bandit_errors(advantages: np.ndarray, means: np.ndarray) -> np.ndarray:
 
 def exact_advantages(arms: Inverse, n: int = 10_000) -> dict[str, np.ndarray]:
     """Each estimator's advantages [A, n] under a uniform policy, when its critic knows the quantile functions."""
+    qca = script("qca")
     returns = arms(grid(n))
     # VQCA (Appendix B): the quantile of the state's return, at the level that Z has under its own action.
     result = {"PG": returns - returns.mean(), "VQCA": returns - np.quantile(returns, grid(n))}
@@ -125,35 +153,48 @@ def exact_advantages(arms: Inverse, n: int = 10_000) -> dict[str, np.ndarray]:
 
 
 def learned_advantages(arms: Inverse, options: Estimators, n: int = 2000) -> dict[str, np.ndarray]:
-    """The same with the scripts' critics, learned from samples; V is exact."""
-    state, returns = torch.randn(32) / 4, arms(grid(n))
+    """The same advantages with the scripts' critics, which are learned from samples. The value V is exact."""
+    module = script(options.script or "pg")
+    state, returns = torch.randn(32) / 4, torch.tensor(arms(grid(n)), dtype=torch.float32)
     count = len(returns)
+    player = module.Agent((1,), count, module.Args(hidden_size=len(state)))
+    player.policy[-1].weight.data.zero_()  # so that the bias is the policy's logits
 
-    def episodes(actions: Tensor, rewards: np.ndarray) -> Played:
-        ones = torch.ones(1, len(actions))
-        return {
-            "observations": torch.zeros(2, len(actions), 1),
-            "states": state.expand(*ones.shape, -1),
-            "log_probs": torch.zeros(1, len(actions), count).log_softmax(-1),
-            "values": returns.mean() * ones,
-            "actions": actions[None],
-            "rewards": torch.tensor(rewards).float()[None],
-            "mask": ones.bool(),
-        }
+    class Bandit(module.envs.Batch):  # type: ignore[name-defined]
+        horizon = 1
 
-    def sample() -> Played:
-        actions, draws = torch.randint(count, (options.num_envs,)), torch.randint(n, (options.num_envs,))
-        return episodes(actions, returns[actions.numpy(), draws.numpy()])
+        def __init__(self, draws: Tensor) -> None:
+            super().__init__(len(draws), draws.device, (1,), count)
+            self.draws = draws  # each copy's luck, as a place on the grid
 
-    every = episodes(torch.arange(count).repeat_interleave(n), returns.ravel())
-    critics = fit_critics(
-        sample, 1, options, {options.script.name: (str(options.script), {})} if options.script else {}
-    )
-    return {label: critic.advantage(every).view(count, n).double().numpy() for label, critic in critics.items()}
+        def begin(self) -> None:
+            self.score = torch.zeros(self.num_envs)
+
+        def advance(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+            return returns[actions, self.draws], torch.ones_like(actions).bool()
+
+        def observe(self) -> Tensor:
+            return torch.zeros(self.num_envs, 1)
+
+    def play(draws: Tensor, logits: Tensor) -> Played:
+        """The actions are drawn from `logits`, but the critics are always told that the policy is uniform."""
+        player.policy[-1].bias.data.copy_(logits)
+        bandit, ones = Bandit(draws), torch.ones(1, len(draws))
+        uniform = torch.zeros(*ones.shape, count).log_softmax(-1)
+        outputs = state.expand(*ones.shape, -1), uniform, returns.mean() * ones
+        return Played(module.rollout(player, bandit), outputs, bandit.observe())
+
+    own: Recipes = {options.script.name: (str(options.script), {})} if options.script else {}
+    critics = fit_critics(lambda: play(torch.randint(n, (options.num_envs,)), torch.zeros(count)), 1, options, own)
+    each_arm = [play(torch.arange(n), logits) for logits in 100 * torch.eye(count)]
+    return {
+        label: torch.cat([critic.advantage(played) for played in each_arm]).double().numpy()
+        for label, critic in critics.items()
+    }
 
 
 def example_b2(level: np.ndarray) -> np.ndarray:
-    """Two arms, uniform on ∓1 ± 0.01."""
+    """The paper's Example B.2: two arms, whose returns are uniform on −1 ± 0.01 and on 1 ± 0.01."""
     return np.array([[-1.0], [1.0]]) + 0.01 * (2 * level - 1)
 
 
@@ -203,27 +244,37 @@ def sampled_errors(estimates: Tensor, references: Tensor, batch_size: int) -> tu
 
 
 def on_checkpoint(folder: Path, options: Estimators) -> None:
-    """The gradient is the policy MLP's. The truth is PG's on the same episodes, with the task's noise taken out."""
+    """Measure the gradient of the policy's MLP. The truth is PG's on the same episodes, without the task's noise."""
     module = script_of(folder, options.script)
     args, agent, tasks = load_agent(folder, module, num_envs=options.num_envs)
+    tasks.recording = True
     torch.manual_seed(options.seed)
+
+    def play() -> Played:
+        with one_line(module):
+            episodes = module.rollout(agent, tasks)
+        observations, _, rewards, _ = basics(episodes)
+        return Played(episodes, agent(observations, rewards), tasks.observe())
+
     weights = [*agent.torso.parameters(), *agent.policy.parameters()]
     name = f"{module.SCRIPT}.py"
-    own: Recipes = {name: (str(module.__file__), asdict(args))}
-    critics = fit_critics(lambda: play(module, agent, tasks), args.gamma, options, own)
+    critics = fit_critics(play, args.gamma, options, {name: (str(module.__file__), vars(args))})
     discount = args.gamma if args.discount_gradient else 1
     gradients: dict[str, list[Tensor]] = {label: [] for label in ("noise-free PG", *critics, f"{name}, as trained")}
     for _ in range(options.batches):
-        played = play(module, agent, tasks)
+        played = play()
         advantages = {label: critic.advantage(played) for label, critic in critics.items()}
-        advantages["noise-free PG"] = advantages["PG"] - qca.discounted_returns(played["noise"], args.gamma)
+        noise = torch.stack([info["noise"] for info in tasks.infos[1:]]).float() / reward_unit(tasks)
+        advantages["noise-free PG"] = advantages["PG"] - script("qca").discounted_returns(noise, args.gamma)
         with torch.no_grad():
-            advantages[f"{name}, as trained"] = compute_loss(module, agent, played, args)[2]["advantage"]
-        chosen = played["log_probs"].gather(-1, played["actions"].unsqueeze(-1)).squeeze(-1)
-        weighted = chosen * played["mask"] * discount ** torch.arange(len(chosen)).unsqueeze(1)
+            advantages[f"{name}, as trained"] = module.compute_loss(agent, played.episodes, args)[2]["advantage"]
+        _, actions, _, mask = basics(played.episodes)
+        chosen = played.outputs[1].gather(-1, actions.unsqueeze(-1)).squeeze(-1)
+        weighted = chosen * mask * discount ** torch.arange(len(chosen)).unsqueeze(1)
         for label, advantage in advantages.items():
             parts = torch.autograd.grad((weighted * advantage).sum(0).mean(), weights, retain_graph=True)
             gradients[label].append(torch.cat([part.flatten() for part in parts]).double())
+    tasks.close()
     header("estimator", "alignment's standard error")
     for label, estimates in gradients.items():
         errors, spread = sampled_errors(
@@ -235,14 +286,16 @@ def on_checkpoint(folder: Path, options: Estimators) -> None:
 def main(options: Estimators) -> None:
     if min(options.fit, options.batches - 1, options.num_envs, options.repeats) < 1:
         sys.exit("error: --fit, --num-envs and --repeats must be at least 1, and --batches at least 2")
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
+    if options.script:
+        script(options.script)  # loaded first, so that it gets its own envs.py
     torch.manual_seed(options.seed)
     if options.run_dir:
-        on_checkpoint(options.run_dir, options)
+        on_checkpoint(options.run_dir.expanduser(), options)
     else:
         on_bandits(options)
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
     main(tyro.cli(Estimators))

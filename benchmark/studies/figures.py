@@ -1,10 +1,16 @@
 """Redraw the docs' figures, and print their tables, from the curves in benchmark/results/."""
 
+import sys
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import plot
 from folders import ROOT
-from matplotlib.figure import Figure
-from programs import envs
+from programs import script
 
+envs = script("pg").envs
 DRAWN = ("hvktd", "rktd", "cca-control", "combinatorial", "lottery", "reward-model")  # the rest are tables
 
 
