@@ -22,9 +22,10 @@ import tyro
 from filelock import FileLock
 from folders import FORMAT, NO_SOURCE, Run
 from gymnasium import spaces
-from programs import envs, script
+from programs import script
 
 pg = script("pg")
+envs = pg.envs
 reward_model = script("pg_reward_model")
 ACTOR = "encoder", "lstm", "torso", "policy", "value"
 PLACE = "device", "run_dir", "resume"  # up to format 5, args.json and saved curves had these settings too

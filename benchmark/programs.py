@@ -20,12 +20,6 @@ if str(ROOT) not in sys.path:  # a child process inherits the path, and must kee
 BASICS = "observations", "actions", "rewards", "mask"
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name != "envs":
-        raise AttributeError(name)
-    return importlib.import_module("envs")
-
-
 def find(name: str | Path) -> Path:
     """A script's file, given its path, or its name if it is in the clone or the current folder."""
     stem = str(name).removesuffix(".py")
