@@ -28,9 +28,11 @@ import tyro
 from folders import MACHINE, NO_SOURCE, ROOT, SCRIPTS, Damaged, fingerprint, read_rows, read_runs, writable
 from programs import find, in_own_process, one_line, script
 
-# Slurm sends USR1 shortly before a job's time limit. Bash runs the trap at once only while it is in `wait`.
+# Slurm sends USR1 shortly before a job's time limit, and bash handles it at once only while it is in `wait`.
+# The trap ends the run itself, since some clusters lose track of a process whose parent has ended.
 SBATCH = """#!/bin/bash
-trap '((SLURM_RESTART_COUNT < 1000)) && scontrol requeue "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID"' USR1
+task=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID
+trap 'kill $!; wait; ((SLURM_RESTART_COUNT < 1000)) && scontrol requeue $task' USR1
 case $SLURM_ARRAY_TASK_ID in
 {cases}
 esac
@@ -90,7 +92,7 @@ class Job:
 def experiment(name: str, args: dict[str, Any]) -> str:
     """A key that two runs share if they are the same run, or if one is the beginning of the other."""
     settings = {key: value for key, value in args.items() if key not in (*MACHINE, "total_timesteps")}
-    numbers_alike = json.loads(json.dumps(settings), parse_int=float)
+    numbers_alike = json.loads(json.dumps(settings, default=str), parse_int=float)
     return json.dumps([name, numbers_alike], sort_keys=True)
 
 

@@ -116,6 +116,11 @@ def test_a_copy_uses_the_envs_beside_it_and_ours_use_the_clones():
         assert (folder / "source/0/envs.py").read_bytes() == (home / "envs.py").read_bytes()
 
 
+def test_a_copy_with_a_path_among_its_settings_finds_its_run_again(capsys):
+    path = str(copy_of("pg", "mine.py", ("    pg_coef:", '    data: Path = Path("a/b")\n    pg_coef:')))
+    assert run_sweep(path) == run_sweep(path) and "1 finished already" in capsys.readouterr().out
+
+
 def test_a_job_asks_for_a_core_for_each_thread_or_worker():
     scripts = "pg", "drl --num-threads 2", "qca --num-threads 2 --num-workers 3"
     jobs = sweep.plan(sweep.Sweep(scripts, ("CartPole-v1",), (1,)), [])
@@ -196,13 +201,12 @@ Path("options").write_text("\\n".join(sys.argv[1:]))
 Path("batch.sh").write_text(sys.stdin.read())
 for task in range(2):
     variables = os.environ | dict(SLURM_ARRAY_JOB_ID="7", SLURM_ARRAY_TASK_ID=str(task))
-    job = subprocess.Popen(["bash", "batch.sh"], env=variables, start_new_session=True)
+    job = subprocess.Popen(["bash", "batch.sh"], env=variables)
     while job.poll() is None and (task > 0 or not os.path.exists("waiting")):
         time.sleep(0.02)
     if job.poll() is None:
         job.send_signal(signal.SIGUSR1)
         job.wait()
-        os.killpg(job.pid, signal.SIGTERM)
         Path("go").touch()
         if Path("requests").read_text() == "requeue 7_0\\n":
             subprocess.run(["bash", "batch.sh"], env=variables | dict(SLURM_RESTART_COUNT="1"))
