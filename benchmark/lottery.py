@@ -1,7 +1,8 @@
-"""A small task of ours, not the paper's, in which luck dwarfs skill: --env benchmark.lottery:Lottery-v0.
+"""A small task in which luck is much larger than skill. It is not in the paper: --env benchmark.lottery:Lottery-v0.
 
-One step. The agent sees one of eight signs, each of which has one right action among four. The right action pays 1, and
-a coin adds or takes away `stake`, whatever the agent did. The score is the share of right actions; chance is 0.25.
+An episode has one step. The agent sees one of eight signs, each of which has one right action among four. The right
+action pays 1, and a coin flip adds or takes away `stake`, whatever the agent did. The score is the share of right
+actions, which is 0.25 for a random policy.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ import gymnasium as gym
 class Lottery(gym.Env):
     def __init__(self, stake: float = 20, gaussian: bool = False) -> None:
         self.observation_space, self.action_space = gym.spaces.Discrete(8), gym.spaces.Discrete(4)
-        self.stake, self.gaussian = stake, gaussian  # gaussian: N(0, stake²) in the coin's place
+        self.stake, self.gaussian = stake, gaussian  # with `gaussian`, N(0, stake²) replaces the coin flip
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict]:
         super().reset(seed=seed)

@@ -26,7 +26,7 @@ from PIL import Image
 from programs import basics, load_agent, one_line, reward_unit, script, script_of
 from scipy import special
 
-EPISODES, STEPS = 1024, 100_000  # without --episodes, playing stops at whichever of these comes first
+EPISODES, STEPS = 1024, 50_000  # without --episodes, playing stops at whichever of these comes first
 FRAMES = 125  # a longer episode is thinned out in the animation
 Table = dict[str, np.ndarray]  # columns of one length
 
@@ -39,7 +39,7 @@ class Luck:
     against: str | None = None  # a number or flag in the task's info to compare the luck level with; None is its noise
     save: Path | None = None  # write a CSV file with one row for each step played
     script: Path | None = None  # the script to measure; None looks for the run's in the clone and the current folder
-    episodes: int | None = None  # how many to play, in whole batches; None is 1,024, or as many as fill 100,000 steps
+    episodes: int | None = None  # how many to play, in whole batches; None is 1,024, or as many as fill 50,000 steps
     out: Path | None = None  # the folder for the pictures; None is the run folder
     seed: int = 2**32 - 1  # seeds the episodes
 

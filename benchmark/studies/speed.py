@@ -274,7 +274,10 @@ def rktd_figures(program: Program, seconds: float) -> list[float | str]:
     """The speed at the defaults, the peak memory, and the speeds at width 64, in bf16 and on two threads."""
     measure = partial(speed, program, seconds=seconds)
     figures: list[float | str] = [measure({}), peak_mib(), measure({"hidden_size": 64})]
-    return figures + ([measure({"bf16": True}), measure({"num_threads": 2})] if isinstance(program, Path) else ["", ""])
+    if not isinstance(program, Path):
+        return [*figures, "", ""]
+    has_bf16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return [*figures, measure({"bf16": True}) if has_bf16 else "not on this CPU", measure({"num_threads": 2})]
 
 
 def rktd_table(options: Speed) -> None:
