@@ -99,7 +99,8 @@ def test_a_resumed_run_keeps_its_threads_unless_a_flag_changes_them():
 
 @both_ways
 def test_a_short_run_is_extended_to_the_tasks_whole_budget_only_when_that_is_asked_for(run, monkeypatch):
-    monkeypatch.setattr(envs.TASKS["rktd"], "budget", 360)
+    defaults = envs.defaults("rktd") | {"total_timesteps": 360}
+    monkeypatch.setattr(envs, "defaults", lambda _: defaults)
     folder = train(pg, total_timesteps=120)
     assert checkpoint(run(run_dir=folder, resume=True, device="cpu"))["step"] == 120
     assert checkpoint(run(run_dir=folder, resume=True, device="cpu", total_timesteps=360))["step"] == 360
