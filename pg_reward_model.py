@@ -59,7 +59,7 @@ class Args:
     device: str = "auto"  # cpu, cuda or cuda:N; auto is CUDA when there is one
     num_threads: int = 1  # CPU threads for torch
     num_workers: int = 1  # processes that step the copies of a slow Gymnasium task
-    bf16: bool = False  # on a CPU, multiply matrices in bfloat16
+    bf16: bool = True  # multiply matrices in bfloat16 where that is faster: on a CPU that has it, in large batches
     cuda_graph: bool = True  # on CUDA, capture the update once and replay it; turn off to debug
     exp_name: str = Path(__file__).stem  # names the run in its folder and in plots
     run_dir: str | None = None  # the run's folder; None is runs/{env}__{exp_name}__{seed}__{time}
@@ -103,7 +103,7 @@ def masked_variance(x: Tensor, mask: Tensor) -> Tensor:
 
 
 class Output(nn.Linear):
-    """A network's last layer, in fp32 even with --bf16: a signal of 0.05 can ride on returns of ±25."""
+    """A network's last layer, in fp32 even when the rest is in bf16: a signal of 0.05 can ride on returns of ±25."""
 
     @torch.autocast("cpu", enabled=False)
     def forward(self, x: Tensor) -> Tensor:
@@ -245,9 +245,9 @@ def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
 
 def update(agent: Agent, tasks: envs.Batch, optimizer: torch.optim.Optimizer, args: Args) -> dict[str, Tensor]:
     """Play a batch and take one gradient step on it. No tensor's value is read, so a CUDA graph can hold it."""
-    with torch.autocast("cpu", enabled=args.bf16):
+    with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):
         episodes = rollout(agent, tasks)
-    with torch.autocast("cpu", enabled=args.bf16):  # a new block, or it reuses weights cast without their gradients
+    with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):  # anew: the first block cached detached weights
         loss, logs, _ = compute_loss(agent, episodes, args)
     optimizer.zero_grad()
     loss.backward()
@@ -316,6 +316,12 @@ def resumed(args: Args, stored: dict[str, Any], defaults: Args) -> Args:
     return new
 
 
+def uses_bf16(args: Args, tasks: envs.Batch) -> bool:
+    """bfloat16 is faster only on a CPU that has instructions for it, and only when the matrices are large."""
+    supported = tasks.device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return args.bf16 and supported and tasks.num_envs * args.hidden_size**2 >= 2**19
+
+
 def build(args: Args, saved: dict[str, Any]) -> tuple[Agent, envs.Batch]:
     """The agent and its task: new, or as the checkpoint `saved` has them."""
     torch.manual_seed(args.seed)  # the run's one random stream, for weights, actions and task
@@ -377,8 +383,6 @@ def train(args: Args, defaults: Args | None = None) -> Path:
     settings |= {name: str(value) for name, value in settings.items() if isinstance(value, Path)}
     versions = {name: version(name) for name in ("torch", "numpy", "gymnasium", "tyro")}
     about = {"format": FORMAT, "script": SCRIPT, "args": settings, "versions": versions}
-    # On a CPU without bf16 instructions, nn.LSTM fails under autocast, so the run stays in fp32.
-    args.bf16 = args.bf16 and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -407,7 +411,8 @@ def train(args: Args, defaults: Args | None = None) -> Path:
         stack.enter_context(FileLock(folder / ".lock", timeout=0))
         if not saved and any(folder.glob("[!.]*")):
             raise RunError(f"{folder} is not empty: add --resume, or choose another --run-dir")
-        print(f"{SCRIPT}.py on {tasks.device}, task {args.env} ({tasks.describe()}), folder {folder}", flush=True)
+        where = f"{tasks.device} in {'bf16' if uses_bf16(args, tasks) else 'fp32'}"
+        print(f"{SCRIPT}.py on {where}, task {args.env} ({tasks.describe()}), folder {folder}", flush=True)
         save(folder, checkpoint())
         (folder / f"source/{step}").mkdir(parents=True, exist_ok=True)
         for file in (__file__, *envs.sources(args.env)):  # at each start, since they may be edited in between

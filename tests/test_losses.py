@@ -1,10 +1,12 @@
 """What each loss moves, what the hindsight feature sees, and how the scripts relate."""
 
+import re
 from dataclasses import fields, replace
+from unittest import mock
 
 import pytest
 import torch
-from conftest import FIXTURES, checkpoint, episodes_of, metrics, one_step_episodes, python, train
+from conftest import FIXTURES, checkpoint, episodes_of, metrics, one_step_episodes, train
 from torch import nn
 
 import cca
@@ -220,20 +222,18 @@ def test_with_the_detaches_rmsprop_cancels_the_hindsight_and_classifier_costs():
         torch.testing.assert_close(low, high, rtol=1e-3, atol=0)
 
 
-needs_bf16 = pytest.mark.skipif(
-    not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()),
-    reason="this CPU has no bf16 instructions",
-)
+needs_bf16 = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="this CPU has no bf16")
 
 
 def bf16_gradient_error(script, agent, tasks, args):
-    """The relative error that --bf16 makes in the gradient of one update."""
+    """The relative error that bf16 makes in the gradient of one update."""
     agent.policy[0].weight.data *= 1e-4  # so that rounding changes no action
     found = []
     for bf16 in (False, True):
         torch.manual_seed(1)
-        args = replace(args, bf16=bf16, learning_rate=0)
-        script.update(agent, tasks, script.make_optimizer(agent, args), args)
+        args = replace(args, learning_rate=0)
+        with mock.patch.object(script, "uses_bf16", return_value=bf16):  # even though these batches are small
+            script.update(agent, tasks, script.make_optimizer(agent, args), args)
         found.append(torch.cat([weight.grad.flatten() for weight in agent.parameters()]))
     return (found[1] - found[0]).norm() / found[0].norm()
 
@@ -254,16 +254,23 @@ def test_bf16_keeps_the_gradient_of_a_long_episode(build):
     assert bf16_gradient_error(pg, agent, tasks, args) < 0.05
 
 
+def first_update(capsys, **settings):
+    """The precision that a run's first line names, and its first gradient's norm."""
+    folder = train(pg, total_timesteps=1, env_kwargs=["phases=2,2,2"], **settings)
+    return re.search(r"on cpu in (\w+),", capsys.readouterr().out)[1], metrics(folder)[0]["grad_norm"]
+
+
 @needs_bf16
-def test_bf16_reaches_a_training_run():
-    exact, rounded = (metrics(train(pg, total_timesteps=1, bf16=bf16))[0]["grad_norm"] for bf16 in (False, True))
-    assert exact != rounded
+def test_a_large_batch_trains_in_bf16_unless_it_is_turned_off(capsys):
+    default, exact = (first_update(capsys, hidden_size=128, num_envs=256, **off) for off in ({}, {"bf16": False}))
+    assert (default[0], exact[0]) == ("bf16", "fp32") and default[1] != exact[1]
 
 
-def test_bf16_trains_on_a_cpu_without_bf16_instructions():
-    flags = "--bf16 --hidden-size 8 --num-envs 2 --total-timesteps 120 --device cpu"
-    done = python(f"hqca.py {flags}", ONEDNN_MAX_CPU_ISA="AVX2", ATEN_CPU_CAPABILITY="avx2")
-    assert done.returncode == 0, done.stderr
+@pytest.mark.parametrize(("num_envs", "has_bf16"), [(16, True), (256, False)])
+def test_a_small_batch_or_a_cpu_without_bf16_trains_in_fp32(capsys, monkeypatch, num_envs, has_bf16):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+    default, exact = (first_update(capsys, hidden_size=128, num_envs=num_envs, **off) for off in ({}, {"bf16": False}))
+    assert default == exact and default[0] == "fp32"
 
 
 def test_the_convolution_is_a_linear_layer_on_every_patch():
