@@ -152,11 +152,11 @@ def test_a_run_that_is_in_use_is_left_alone():
 
 @pytest.mark.parametrize("obs", ["vector", "dict", "image", "first", "tiny", "grey", "large", "planes", "unbounded"])
 def test_a_migrated_run_sees_the_inputs_that_it_was_trained_on(obs):
-    space, saved = SPACES[obs], migrate.fixed_inputs(SPACES[obs])
+    space, saved = SPACES[obs], migrate.upgrade_task(migrate.fixed_inputs(SPACES[obs]))
     tasks = envs.make("my_tasks:Toy-v0", 2, "cpu", reward_scale=0.5, env_kwargs=[f"obs={obs}"], saved=saved)
     for _ in range(2):  # the statistics must not move
         seen = tasks.reset()[0]
-        raw = torch.tensor(tasks.task.views).float()
+        raw = torch.tensor(np.array(tasks.task.views)).float()
         if obs in ("vector", "dict", "unbounded"):
             expected = (raw.sign() * raw.abs().log1p()).flatten(1)
         else:
@@ -168,6 +168,26 @@ def test_a_migrated_run_sees_the_inputs_that_it_was_trained_on(obs):
         assert tasks.step(torch.tensor([0, 0]))[1].tolist() == [0.5, 0.5]
         while not tasks.finished:
             tasks.step(torch.tensor([0, 0]))
+
+
+INPUTS = torch.load(FIXTURES / "format-5-inputs.pt")
+
+
+@pytest.mark.parametrize("task", INPUTS)
+def test_a_migrated_task_gives_the_observations_and_rewards_that_release_0_8_1_gave(task):
+    """That release saved each task's state, and then played the two batches below."""
+    env, *kwargs = task.split()
+    old = checkpoint(FIXTURES / "format-5/qca-vector") | {"task": INPUTS[task]["task"]}
+    old["args"] |= {"env": env, "env_kwargs": kwargs}
+    new = migrate.upgrade_checkpoint(old)
+    tasks = envs.make(new["args"]["env"], 4, "cpu", env_kwargs=new["args"]["env_kwargs"], gamma=0.9, saved=new["task"])
+    given = []
+    for seed in (1, 2):
+        given.append(tasks.reset(seed=seed)[0].flatten())
+        while not tasks.finished:
+            obs, rewards, *_ = tasks.step(torch.arange(4) % 2)
+            given += [obs.flatten(), rewards]
+    torch.testing.assert_close(torch.cat(given), INPUTS[task]["given"], rtol=0, atol=0)
 
 
 def test_whatever_meets_an_earlier_run_names_the_command_that_then_lets_it_work():
