@@ -220,6 +220,7 @@ class Copies(gym.Env):
             raise TaskError("the task's copies share one simulator: give each its own, or use --num-envs 1")
 
     def outcome(self, obs: Any, reward: Any, over: bool, info: dict[str, Any], all_keys: bool) -> Outcome:
+        """Check what a copy returned, and convert it. Of its info, only score and noise are kept unless `all_keys`."""
         array = self.flatten(self.space, obs) if self.flat else np.asarray(obs)
         if array.shape != self.shape:
             raise TaskError(f"the task gave an observation of shape {np.shape(obs)}, which is not in {self.space}")
@@ -382,6 +383,8 @@ class Hosted(Batch):
 
     def shows_bright_bytes(self) -> bool:
         """True if the observations are bytes, and one over 63 appears in a random episode."""
+        if self.copies.space.dtype != np.uint8:
+            return False
         actions = np.random.default_rng(0).integers(self.num_actions, size=min(self.horizon, MAX_STEPS))
         with own_randomness(0, self.device):
             obs, _, over, _ = self.copies.reset_copy(0, seed=0)
@@ -389,7 +392,7 @@ class Hosted(Batch):
                 if over or obs.max() > 63:
                     break
                 obs, _, over, _ = self.copies.step_copy(0, action)
-        return self.copies.space.dtype == np.uint8 and obs.max() > 63
+        return obs.max() > 63
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values.copy()).to(self.device)  # several times quicker than torch.tensor
@@ -484,8 +487,8 @@ class Normalized(Batch):
         self.horizon = task.horizon
         self.on_device = task.on_device
         self.learning = saved.get("learning", False)  # a new task starts to learn after its random batch
-        self.usual_length = saved.get("usual_length", 0)  # of most episodes in that batch, or 0 if they differed
-        self.own_score = saved.get("own_score", False)
+        self.usual_length = saved.get("usual_length", 0)  # the length of most episodes in that batch, or else 0
+        self.own_score = saved.get("own_score", False)  # whether the task reports a score in place of its return
         self.lossy = saved.get("lossy", False)  # a migrated run was trained on values that were cast and clipped
         self.sizes = f"observations of shape {task.obs_shape} and {task.num_actions} actions"
         if saved.get("sizes", self.sizes) != self.sizes:
@@ -606,6 +609,7 @@ class Normalized(Batch):
         return obs, reward.float(), over, truncated, info
 
     def mean_rewards(self) -> Tensor:
+        """The mean of the rewards before an episode's last, and the mean of its last."""
         return torch.cat([self.moments["reward"].mean, self.moments["last reward"].mean])
 
     def potential(self, t: Any, means: Any) -> Any:
