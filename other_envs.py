@@ -211,7 +211,7 @@ class Copies(gym.Env):
         self.actions = action_list(first.action_space)
         axes = len(self.space.shape) if isinstance(self.space, spaces.Box) else 0
         self.flat = not (axes == 3 or (axes == 2 and self.space.dtype == np.uint8))
-        self.shape: Any = (spaces.flatdim(self.space),) if self.flat else self.space.shape
+        self.shape = (spaces.flatdim(self.space),) if self.flat else tuple(self.space.shape or ())
         if self.flat:
             check_size(self.shape)
         self.envs |= {i: self.new_copy() for i in self.indices[1:]}
@@ -680,7 +680,7 @@ def task_class(env: str) -> type[Batch]:
         sys.path.append(os.getcwd())
     with blamed(env), own_randomness(0, CPU):
         found = getattr(importlib.import_module(module), name, None) if module else None
-    return found if isinstance(found, type) and hasattr(found, "advance") else Hosted
+    return found if isinstance(found, type) and issubclass(found, Batch) else Hosted
 
 
 def sources(env: str) -> list[str]:
