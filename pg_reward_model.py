@@ -156,7 +156,11 @@ class Agent(nn.Module):
         self.value = mlp(2 * H, 1, gain=1)
         self.step = nn.Buffer(torch.zeros(()), persistent=False)  # a tensor, so that a CUDA graph sees it
         self.phases = mlp(2 * math.prod(obs_shape), H, gain=30)
-        self.reward_model = mlp(2 * H + 2 * math.prod(obs_shape), H, H, num_actions, gain=0)
+        inputs = 1 + 2 * H + 2 * math.prod(obs_shape)
+        self.reward_model = mlp(inputs, H, H, num_actions, gain=0)
+        self.factors = nn.Linear(inputs, 2 * H)  # they multiply its hidden units, since a ReLU finds a product slowly
+        # The waves' gates start nearly shut, because one irrelevant input turns every wave into noise.
+        self.gates = nn.ParameterList([torch.zeros(inputs - H), torch.full((H,), -0.15)])
 
     def act(self, obs: Tensor, last_reward: Tensor, memory: Any = None) -> tuple[Tensor, Any]:
         """Play one step: sample an action for each copy, [B], and return the LSTM's memory for the next step."""
@@ -212,7 +216,11 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
     # The model predicts each reward from its step. Its loss trains the state too, to recall what a reward needs.
     moves = torch.cat([observations.flatten(2), next_observations.flatten(2)], -1)
     waves = agent.phases(moves).sin()  # with these it soon tells similar views apart
-    predictions = 0.1 * agent.reward_model(torch.cat([states, moves, waves], -1))  # slowed, to jitter less
+    ends = 3.0 * ~F.pad(mask[1:], (0, 0, 0, 1)).unsqueeze(-1)  # marks a last step, as strongly as any rare input
+    gates = 2 * (20 * torch.cat([*agent.gates])).sigmoid()  # hastened, to shut out irrelevant inputs early
+    inputs = gates * torch.cat([ends, states, moves, waves], -1)
+    model, (first, second) = agent.reward_model, agent.factors(inputs).chunk(2, -1)
+    predictions = 0.1 * model[4](second * model[2:4](first * model[:2](inputs)))  # slowed, to jitter less
     error = mask * (rewards - (taken * predictions).sum(-1))
     # The errors are luck only as far as they show in Z − V. The rest are the model's own mistakes.
     luck = discounted_returns(error.detach(), args.gamma * args.gae_lambda)  # Z − Ẑ; V's loss must not move the model

@@ -122,7 +122,7 @@ def with_task_and_rows(old: dict[str, Any], args: dict[str, Any]) -> dict[str, A
 
 
 def with_waves(old: dict[str, Any]) -> dict[str, Any]:
-    """Today's reward model, set to predict what the old one did. Its optimiser state starts afresh.
+    """Format 5's reward model, set to predict what the old one did. Its optimiser state starts afresh.
 
     Up to format 4 the model had one hidden layer and no waves, and networks that are now gone stood beside it.
     """
@@ -142,6 +142,32 @@ def with_waves(old: dict[str, Any]) -> dict[str, Any]:
     actor = {name: weight for name, weight in weights.items() if name.startswith(ACTOR)}  # the first, in every script
     states = {i: state for i, state in old["optimizer"].items() if i < len(actor)}
     return {"agent": actor | phases | model, "optimizer": states}
+
+
+def with_gates(old: dict[str, Any]) -> dict[str, Any]:
+    """Today's reward model, predicting what format 5's did: each gate and factor is 1, and the end has no weight."""
+    weights, states = dict(old["agent"]), dict(old["optimizer"])
+    name = "reward_model.0.weight"
+    first = list(weights).index(name)
+    weights[name] = F.pad(weights[name], (1, 0))
+    width, inputs = weights[name].shape
+    added = {
+        "factors.weight": torch.zeros(2 * width, inputs),
+        "factors.bias": torch.ones(2 * width),
+        "gates.0": torch.zeros(inputs - width),
+        "gates.1": torch.zeros(width),
+    }
+    if first in states:
+        state = states[first]
+        states[first] = {key: F.pad(x, (1, 0)) if x.ndim else x for key, x in state.items()}
+        # With no record of a gradient's size, RMSprop's first steps are ten times too long and upset a trained model.
+        # So the new weights borrow the first layer's mean square, but not Adam's momentum.
+        for i, weight in enumerate(added.values(), len(weights)):
+            states[i] = {
+                key: torch.full_like(weight, 0 if key == "exp_avg" else x.mean()) if x.ndim else x.clone()
+                for key, x in state.items()
+            }
+    return {"agent": weights | added, "optimizer": states}
 
 
 def with_layer_numbers(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -168,6 +194,8 @@ def upgrade_checkpoint(old: dict[str, Any]) -> dict[str, Any]:
         new = with_convolutions(new)
     if old["format"] <= 4 and new["script"] == "pg_reward_model":
         new |= with_waves(new)
+    if new["script"] == "pg_reward_model":
+        new |= with_gates(new)
     if new["task"]:
         new["task"] = upgrade_task(new["task"])
     return new | {"agent": with_layer_numbers(new["agent"])}

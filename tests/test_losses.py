@@ -4,6 +4,7 @@ import re
 from dataclasses import fields, replace
 from unittest import mock
 
+import migrate
 import pytest
 import torch
 from conftest import FIXTURES, checkpoint, episodes_of, metrics, one_step_episodes, train
@@ -23,7 +24,7 @@ COMMON = {"pg_coef": ACTOR, "ent_coef": ACTOR, "explore_coef": ACTOR, "vf_coef":
 QUANTILE = COMMON | {"quantile_coef": TRUNK | {"critic"}}
 MOVES = {
     pg: COMMON,
-    pg_reward_model: COMMON | {"reward_coef": TRUNK | {"phases", "reward_model"}},
+    pg_reward_model: COMMON | {"reward_coef": TRUNK | {"phases", "reward_model", "factors", "gates"}},
     drl: QUANTILE,
     qca: QUANTILE,
     hqca: QUANTILE | {"hindsight_coef": {"backward_lstm", "tau_network"}},
@@ -71,7 +72,10 @@ def test_each_loss_moves_exactly_its_own_parameters(script, build):
 
 @pytest.mark.parametrize("lengths", ["even", "uneven"])
 def test_with_the_weights_and_episodes_of_release_0_8_1_the_gradient_is_that_releases(script, lengths):
-    """That release wrote the fixture. It learned from the pass that acted, one LSTM cell step at a time."""
+    """That release wrote the fixture. It learned from the pass that acted, one LSTM cell step at a time.
+
+    Its reward model had no gates, factors or mark of the end. Migration makes them neutral, and the rest is compared.
+    """
     case = torch.load(FIXTURES / "gradients-0.8.1.pt", weights_only=True)[f"{script.__name__} {lengths}"]
     weights, expected = (
         {name + "_l0" * ("lstm" in name): x for name, x in case[part].items()} for part in ("weights", "gradient")
@@ -79,9 +83,15 @@ def test_with_the_weights_and_episodes_of_release_0_8_1_the_gradient_is_that_rel
     views, args = case["episodes"].pop("views"), script.Args(**case["args"])
     episodes = episodes_of(script, observations=views[:-1], next_observations=views[1:], **case["episodes"])
     agent = script.Agent(views.shape[2:], case["num_actions"], args)
+    if script is pg_reward_model:
+        weights = migrate.with_gates({"agent": weights, "optimizer": {}})["agent"]
     agent.load_state_dict(weights)
     assert episodes.mask.all() == (lengths == "even") and args.discount_gradient
-    for name, gradient in gradients(script, agent, episodes, args).items():
+    found = gradients(script, agent, episodes, args)
+    if script is pg_reward_model:
+        found = {name: x for name, x in found.items() if not name.startswith(("factors", "gates"))}
+        found["reward_model.0.weight"] = found["reward_model.0.weight"][:, 1:]
+    for name, gradient in found.items():
         assert (gradient - expected[name]).norm() < 1e-4 * expected[name].norm(), name
 
 
@@ -186,6 +196,30 @@ def test_the_reward_model_finds_each_actions_mean_reward_under_skewed_noise(buil
         loss.backward()
         optimizer.step()
     assert estimates["advantage"][0].tolist() == pytest.approx([0, 0, 0, 0, 1], abs=0.05)  # V is 0
+
+
+@pytest.mark.parametrize("marker", ["flag", "end"])
+def test_the_reward_model_finds_a_rare_product_of_two_inputs_among_irrelevant_ones(marker):
+    """One step in ten pays the product of two signs, every step adds N(0, 1), and 24 more inputs mean nothing."""
+    args = pg_reward_model.Args(hidden_size=32, learning_rate=2e-3, pg_coef=0, vf_coef=0, ent_coef=0)
+    agent = pg_reward_model.Agent((27,), 2, args)
+    optimizer = pg_reward_model.make_optimizer(agent, args)
+
+    def batch(size, noise):
+        signs = torch.randn(size, 2).sign().expand(11, -1, -1)
+        pays = torch.arange(11).unsqueeze(1) == (torch.randint(10, (size,)) if marker == "flag" else torch.tensor([9]))
+        flag = (2.0 * pays * (marker == "flag")).expand(11, size).unsqueeze(-1)
+        views = torch.cat([signs, flag, torch.randn(11, size, 24)], -1)
+        rewards = (pays * signs.prod(-1))[:-1] + noise * torch.randn(10, size)
+        actions = torch.randint(2, (10, size))
+        return pg_reward_model.Episodes(views[:-1], actions, 0.3 * rewards, actions >= 0, views[1:])
+
+    for _ in range(250):
+        optimizer.zero_grad()
+        pg_reward_model.compute_loss(agent, batch(16, noise=1), args)[0].backward()
+        optimizer.step()
+    clean = batch(500, noise=0)
+    assert pg_reward_model.compute_loss(agent, clean, args)[1]["reward_loss"] < 0.5 * clean.rewards.square().mean()
 
 
 def test_on_a_task_without_luck_the_reward_models_own_mistakes_leave_the_advantage_as_pgs(build):

@@ -64,7 +64,7 @@ def test_an_earlier_run_keeps_its_rows_weights_optimiser_and_original_and_goes_o
     migrate.main((folder,))
     assert (folder / f"checkpoint.{name[:8].replace('-', '')}.pt").read_bytes() == original
     old, new = by_name(before), by_name(checkpoint(folder))
-    assert {key.split(".")[0] for key in new.keys() - old.keys()} <= {"phases", "reward_model"}
+    assert {key.split(".")[0] for key in new.keys() - old.keys()} <= {"phases", "reward_model", "factors", "gates"}
     assert old.keys() == new.keys() or now == "pg_reward_model"
     kept = {key for key in old.keys() & new.keys() if not key.startswith("reward_model")}  # which has its own test
     torch.testing.assert_close({key: new[key] for key in kept}, {key: old[key] for key in kept}, rtol=0, atol=0)
@@ -85,8 +85,19 @@ def test_an_earlier_run_keeps_its_rows_weights_optimiser_and_original_and_goes_o
 
 
 @pytest.mark.parametrize("name", [name for name in RUNS if (FIXTURES / name / "continued.csv").exists()])
-def test_a_migrated_run_goes_on_as_it_did_in_its_own_release(name):
-    """continued.csv is the metrics.csv that the run's own release wrote when it resumed the run."""
+def test_a_migrated_run_goes_on_as_it_did_in_its_own_release(name, monkeypatch):
+    """continued.csv is the metrics.csv that the run's own release wrote when it resumed the run.
+
+    The reward model has gained weights since, which are held still here.
+    """
+
+    def with_new_weights_held(agent, args, make=pg_reward_model.make_optimizer):
+        for weight in (*agent.factors.parameters(), *agent.gates):
+            weight.register_hook(torch.zeros_like)
+        agent.reward_model[0].weight.register_hook(lambda gradient: F.pad(gradient[:, 1:], (1, 0)))
+        return make(agent, args)
+
+    monkeypatch.setattr(pg_reward_model, "make_optimizer", with_new_weights_held)
     folder = old_run(name)
     migrate.main((folder,))
     Path("was").mkdir()

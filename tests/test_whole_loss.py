@@ -61,8 +61,14 @@ class Oracle:
 
     def errors(self, views, states, actions, rewards):
         moves = [np.r_[views[t], views[t + 1]] for t in range(len(states))]
-        steps = [np.r_[x, move, np.sin(self.mlp("phases", move))] for x, move in zip(states, moves, strict=True)]
-        return rewards - [self.mlp("reward_model", step)[a] / 10 for step, a in zip(steps, actions, strict=True)]
+        gates = 2 * expit(20 * np.r_[self.weights["gates.0"], self.weights["gates.1"]])
+        predictions = []
+        for t, move in enumerate(moves):
+            x = gates * np.r_[3 * (t == len(moves) - 1), states[t], move, np.sin(self.mlp("phases", move))]
+            for layer, factor in zip("02", np.split(self.mlp("factors", x), 2), strict=True):
+                x = factor * self.mlp(f"reward_model.{layer}", x, output=False)
+            predictions.append(self.mlp("reward_model.4", x)[actions[t]] / 10)
+        return rewards - predictions
 
     def episode(self, name, views, actions, rewards):
         """Each step's losses, before their costs."""
