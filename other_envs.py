@@ -581,9 +581,9 @@ class Normalized(Batch):
         # A rare value lies many deviations out. A logarithm brings it in, and keeps it apart from other values.
         if self.channel_axis is None:
             return signed_log(scaled)
-        planes = scaled.clamp(-10, 10)
-        if not self.lossy:
-            planes += signed_log(scaled - planes)
+        limit = math.sqrt(math.prod(self.sides))  # a single piece on an empty board lies this many deviations out
+        within = scaled.clamp(-limit, limit)
+        planes = scaled.clamp(-10, 10) if self.lossy else within + signed_log(scaled - within)
         return F.pad(planes, (0, 0, 0, self.obs_shape[1] - self.sides[1], 0, self.obs_shape[0] - self.sides[0]))
 
     def arranged(self, obs: Tensor) -> Tensor:

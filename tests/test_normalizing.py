@@ -87,7 +87,7 @@ def test_where_random_play_runs_out_the_clock_that_pays_nothing_and_only_leaving
 @pytest.mark.parametrize(
     "kwargs",
     [
-        "values=1,2 shape=19,19 dtype=uint8",  # one piece on a large board is over 10 deviations from the mean
+        "values=1,2 shape=19,19 dtype=uint8",
         "values=0.25,0.75 dtype=int32",
         "values=0.25,0.75 dtype=int32 nested=true",
         "values=1000000001,1000000002",
@@ -98,15 +98,22 @@ def test_different_observations_stay_different(kwargs):
     assert tasks.reset()[0].flatten(1).amax(1).unique().diff().tolist() > [0.5]
 
 
+def test_the_default_flags_learn_to_tell_two_pieces_apart_on_a_large_empty_board(monkeypatch):
+    monkeypatch.setattr(pg, "ROWS", 5)
+    kwargs = "values=1,2", "shape=19,19", "dtype=uint8"
+    folder = pg.train(pg.Args(env="my_tasks:Shown-v0", env_kwargs=kwargs, total_timesteps=3000))
+    assert max(row["score"] for row in metrics(folder)) > 0.9
+
+
 @pytest.mark.parametrize("shape", ["1,", "5,5,1"])
 def test_the_first_changes_in_an_observation_that_was_constant_stay_different_and_small(shape):
     constant = "0.1,0.1" if shape == "1," else "0,0"  # a sum of 0.1s is rounded, which must not look like variation
     tasks = envs.make("my_tasks:Shown-v0", 15, CPU, env_kwargs=[f"values={constant}", f"shape={shape}"])
     assert not play(tasks)[0].any()
     for env in tasks.task.copies.envs.values():
-        env.unwrapped.values = 1, 2
+        env.unwrapped.values = 10, 20
     low, high = tasks.reset()[0].flatten(1).amax(1).unique()
-    assert 0 < low < high < 3
+    assert 0 < low < high < 10
 
 
 @pytest.mark.parametrize("gamma", [1, 0.8])
