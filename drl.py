@@ -1,8 +1,10 @@
 """Policy gradient with a quantile critic's mean for a baseline: the DRL of "Quantile Credit Assignment" (Section 6).
 
-    ∇V = E Σ_t ∇log π(A_t | X_t) (Z_t − mean_i Q(X_t, π, τ_i))
+    gradient = E Σ_t ∇log π(A_t | X_t) (Z_t − mean_i Q(X_t, π, τ_i))
 
-Shapes: T steps, B episodes, A actions, m quantiles, H hidden units.
+Q(x, a, τ) is the return's quantile at level τ.
+X_t is the agent's state at step t, A_t is its action, and Z_t is the return from that step on.
+Comments give shapes in terms of T steps, B episodes, A actions, m quantiles and H hidden units.
 """
 
 import csv
@@ -85,7 +87,7 @@ class Args:
 
 
 def discounted_returns(rewards: Tensor, gamma: float) -> Tensor:
-    """Z_t = Σ_{s≥t} γ^(s−t) R_s, [T, B] from [T, B]."""
+    """The return from each step on, Z_t = Σ_{s≥t} γ^(s−t) R_s. Rewards and returns are [T, B]."""
     returns = [rewards[-1]]
     for t in reversed(range(len(rewards) - 1)):
         returns.append(rewards[t].add(returns[-1], alpha=gamma))
@@ -98,17 +100,17 @@ def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def masked_variance(x: Tensor, mask: Tensor) -> Tensor:
-    return masked_mean((x - masked_mean(x, mask)).square(), mask) + 1e-12  # so that 0 / 0 is 1
+    return masked_mean((x - masked_mean(x, mask)).square(), mask) + 1e-12  # so that the ratio of two zeros is 1
 
 
 def quantile_levels(like: Tensor) -> Tensor:
-    """τ_i = (2i − 1) / 2m, [m], for a tensor [..., m]."""
+    """The m quantile levels τ_i = (2i − 1) / 2m, where m is the size of the last axis of `like`."""
     m = like.shape[-1]
     return (torch.arange(m, dtype=like.dtype, device=like.device) + 0.5) / m
 
 
 def quantile_loss(quantiles: Tensor, returns: Tensor, kappa: float) -> Tensor:
-    """Eq. 5 summed over m, [...] from [..., m] and [...]; errors below κ are smoothed (Appendix C)."""
+    """Quantile regression (Eq. 5), summed over the quantiles [..., m]. Errors below κ are smoothed (Appendix C)."""
     levels = quantile_levels(quantiles)
     target = returns.unsqueeze(-1).expand_as(quantiles)
     weights = torch.where(target > quantiles, levels, 1 - levels)
@@ -116,12 +118,12 @@ def quantile_loss(quantiles: Tensor, returns: Tensor, kappa: float) -> Tensor:
 
 
 def shrink(outputs: Tensor, scale: float) -> Tensor:
-    """Outputs [..., A, m] drawn towards their mean over actions, since an early difference is mostly error."""
+    """Scale each action's difference from the mean over actions, [..., A, m]. A scale of 1 changes nothing."""
     return outputs.mean(-2, keepdim=True).lerp(outputs, scale)
 
 
 class Output(nn.Linear):
-    """A network's last layer, in fp32 even when the rest is in bf16: a signal of 0.05 can ride on returns of ±25."""
+    """A network's last layer, kept in fp32: bf16 would round away a difference of 0.05 between returns near 25."""
 
     @torch.autocast("cpu", enabled=False)
     def forward(self, x: Tensor) -> Tensor:
@@ -129,7 +131,7 @@ class Output(nn.Linear):
 
 
 def mlp(*sizes: int, gain: float | None = None) -> nn.Sequential:
-    """Linear layers with a ReLU after each. Given a `gain`, the last is a plain output of that scale."""
+    """Linear layers with a ReLU after each. Given a `gain`, the last has no ReLU, and starts at that scale."""
     layers = nn.Sequential()
     for depth, (inputs, outputs) in enumerate(pairwise(sizes), 2):
         is_output = gain is not None and depth == len(sizes)
@@ -141,7 +143,7 @@ def mlp(*sizes: int, gain: float | None = None) -> nn.Sequential:
 
 
 class Convolution(nn.Conv2d):
-    """3×3 and unpadded, with a ReLU, on [B, height, width, channels]."""
+    """An unpadded 3×3 convolution and a ReLU, for inputs of shape [B, height, width, channels]."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, 3)
@@ -172,7 +174,7 @@ class Agent(nn.Module):
         self.torso = mlp(H, 2 * H, 2 * H)
         self.policy = mlp(2 * H, num_actions, gain=0.01)
         self.value = mlp(2 * H, 1, gain=1)
-        self.step = nn.Buffer(torch.zeros(()), persistent=False)  # a tensor, so that a CUDA graph sees it
+        self.step = nn.Buffer(torch.zeros(()), persistent=False)  # steps so far; a CUDA graph would freeze an int
         critic = mlp(H, H, H, H, num_actions * args.num_quantiles, gain=0)
         self.critic = nn.Sequential(critic, nn.Unflatten(-1, (num_actions, -1)))
         self.action_scale = args.action_scale
@@ -183,7 +185,7 @@ class Agent(nn.Module):
         memory = memory or [inputs.new_zeros(len(obs), self.lstm.hidden_size)] * 2
         memory = torch.lstm_cell(inputs, memory, *self.lstm.all_weights[0])  # nn.LSTM is slow on a single step
         logits = self.policy(self.torso(memory[0]))
-        return (logits - torch.rand_like(logits).log().neg().log()).argmax(1), memory  # Gumbel-max: A ~ π
+        return (logits - torch.rand_like(logits).log().neg().log()).argmax(1), memory  # a Gumbel-max sample
 
     def forward(self, observations: Tensor, rewards: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Read whole episodes. Return the states X_t [T, B, H], log π(· | X_t) [T, B, A] and V(X_t) [T, B]."""
@@ -194,9 +196,9 @@ class Agent(nn.Module):
         return states, self.policy(features).log_softmax(-1), self.value(features).squeeze(-1)
 
     def quantiles(self, states: Tensor, values: Tensor) -> Tensor:
-        """Q(x, a, τ_i) = V(x) + A(x, a, τ_i), [..., A, m], rising in i (Appendix C)."""
+        """Each action's quantiles Q(x, a, τ_i), [..., A, m], as rising offsets from V(x) (Appendix C)."""
         raw = shrink(self.critic(states), self.action_scale)
-        # Only the gaps are positive. The first output places the centre, and is free to go negative.
+        # The first output is the quantiles' mean offset, of either sign. The others give the gaps between them.
         heights = F.pad(F.softplus(raw[..., 1:].contiguous()).cumsum(-1), (1, 0))
         return values[..., None, None] + raw[..., :1] + heights - heights.mean(-1, keepdim=True)
 
@@ -225,23 +227,23 @@ def rollout(agent: Agent, tasks: envs.Batch) -> Episodes:
 
 
 def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, dict, dict]:
-    """The loss to minimise, means for the logs, and each step's estimates for benchmark/luck.py."""
+    """Return the loss to minimise, means for the logs, and each step's estimates for benchmark/luck.py."""
     observations, actions, rewards, mask = episodes
     states, log_probs, values = agent(observations, rewards)
     probs = log_probs.exp()
     taken = F.one_hot(actions, probs.shape[-1]).to(probs.dtype)  # [T, B, A]
-    next_values = F.pad((values.detach() * mask)[1:], (0, 0, 0, 1))  # part of a target, which V must not move
+    next_values = F.pad((values.detach() * mask)[1:], (0, 0, 0, 1))  # detached, since they are part of a target
     bootstrapped = rewards + args.gamma * (1 - args.gae_lambda) * next_values
     returns = discounted_returns(bootstrapped, args.gamma * args.gae_lambda)  # at λ = 1, the paper's return Z_t
     logs = {"value_loss": masked_mean((returns - values).square(), mask)}
 
-    # V is fitted by squared error alone; the quantile loss fits the rest, Z − V.
+    # V is detached, so that only the value loss trains it. The quantile loss trains the offsets from V.
     quantiles = agent.quantiles(states, values.detach())  # [T, B, A, m]
     taken_quantiles = (taken.unsqueeze(-1) * quantiles).sum(-2)
     logs["quantile_loss"] = masked_mean(quantile_loss(taken_quantiles, returns, args.kappa), mask)
     baseline = (probs * quantiles.mean(-1)).sum(-1)
 
-    advantage = (returns - baseline).detach()  # a weight on ∇log π, whose loss must not move the baseline
+    advantage = (returns - baseline).detach()  # detached, so that the policy loss does not train the baseline
     t = torch.arange(len(rewards), device=rewards.device).unsqueeze(1)
     discount = args.gamma**t if args.discount_gradient else 1
     logs["policy_loss"] = masked_mean(-discount * advantage * (taken * log_probs).sum(-1), mask)
@@ -264,10 +266,11 @@ def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
 
 
 def update(agent: Agent, tasks: envs.Batch, optimizer: torch.optim.Optimizer, args: Args) -> dict[str, Tensor]:
-    """Play a batch and take one gradient step on it. No tensor's value is read, so a CUDA graph can hold it."""
+    """Play a batch and take one gradient step on it. It reads no tensor's value, so CUDA can capture it."""
     with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):
         episodes = rollout(agent, tasks)
-    with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):  # anew: the first block cached detached weights
+    # Learning needs a block of its own, because the first one has cached bf16 weights that take no gradient.
+    with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):
         loss, logs, _ = compute_loss(agent, episodes, args)
     optimizer.zero_grad()
     loss.backward()

@@ -1,8 +1,11 @@
 """QCA with the critic of "Fully Parameterized Quantile Function for Distributional Reinforcement Learning" (FQF).
 
-    ∇V = E Σ_t ∇log π(A_t | X_t) (Z_t − Q(X_t, π, τ̂_t)),  τ̂_t solves Q(X_t, A_t, τ̂_t) = Z_t
+    gradient = E Σ_t ∇log π(A_t | X_t) (Z_t − Q(X_t, π, τ̂_t)),  τ̂_t solves Q(X_t, A_t, τ̂_t) = Z_t
 
-Shapes: T steps, B episodes, A actions, m quantiles, H hidden units.
+Q(x, a, τ) is the return's quantile at level τ, and the luck level τ̂ says how lucky an episode was.
+FQF learns where to put the quantile levels. They are the midpoints of m gaps, whose edges it calls fractions.
+X_t is the agent's state at step t, A_t is its action, and Z_t is the return from that step on.
+Comments give shapes in terms of T steps, B episodes, A actions, m quantiles and H hidden units.
 """
 
 import csv
@@ -89,7 +92,7 @@ class Args:
 
 
 def discounted_returns(rewards: Tensor, gamma: float) -> Tensor:
-    """Z_t = Σ_{s≥t} γ^(s−t) R_s, [T, B] from [T, B]."""
+    """The return from each step on, Z_t = Σ_{s≥t} γ^(s−t) R_s. Rewards and returns are [T, B]."""
     returns = [rewards[-1]]
     for t in reversed(range(len(rewards) - 1)):
         returns.append(rewards[t].add(returns[-1], alpha=gamma))
@@ -102,47 +105,47 @@ def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def masked_variance(x: Tensor, mask: Tensor) -> Tensor:
-    return masked_mean((x - masked_mean(x, mask)).square(), mask) + 1e-12  # so that 0 / 0 is 1
+    return masked_mean((x - masked_mean(x, mask)).square(), mask) + 1e-12  # so that the ratio of two zeros is 1
 
 
 def uneven_quantile_loss(quantiles: Tensor, levels: Tensor, returns: Tensor, kappa: float) -> Tensor:
-    """Eq. 5 summed over m, [...] from [..., m] and [...]; errors below κ are smoothed (Appendix C)."""
+    """Quantile regression (Eq. 5), summed over the quantiles [..., m]. Errors below κ are smoothed (Appendix C)."""
     target = returns.unsqueeze(-1).expand_as(quantiles)
     weights = torch.where(target > quantiles, levels, 1 - levels)
     return (weights * F.smooth_l1_loss(quantiles, target, reduction="none", beta=kappa)).sum(-1)
 
 
 def share_below(knots: Tensor, x: Tensor) -> Tensor:
-    """How much of each gap between rising knots lies below x: [..., m − 1] from [..., m] and [...]."""
+    """For each gap between neighbouring `knots` [..., m], which must rise, the share of it that lies below x."""
     share = (x.unsqueeze(-1) - knots[..., :-1]) / knots.diff(dim=-1)
-    # 0/0 is x on a run of tied knots, an atom. One draw for the whole run keeps the level uniform.
+    # If x equals several tied knots, their gaps give 0/0. One random share for all of them puts x anywhere in the tie.
     return torch.where(share.isnan(), torch.rand_like(x).unsqueeze(-1), share.clamp(0, 1))
 
 
 def uneven_luck_level(quantiles: Tensor, levels: Tensor, returns: Tensor) -> Tensor:
-    """τ̂ in [τ_1, τ_m], Eq. 6: where the return falls among the taken action's quantiles [..., m]."""
-    quantiles = quantiles.sort(-1).values  # an implicit function can cross; sorting keeps its distribution
+    """The luck level τ̂ (Eq. 6): where the return falls among the taken action's quantiles [..., m]."""
+    quantiles = quantiles.sort(-1).values  # this critic's quantiles can be out of order
     return levels[..., 0] + (share_below(quantiles, returns) * levels.diff(dim=-1)).sum(-1)
 
 
 def uneven_luck_baseline(quantiles: Tensor, levels: Tensor, probs: Tensor, level: Tensor) -> Tensor:
-    """Q(x, π, τ̂), Eq. 3: what the policy's average action would have earned with the same luck."""
+    """The luck baseline Q(x, π, τ̂) (Eq. 3): what the policy would have earned on average with the same luck."""
     averaged = (probs.unsqueeze(-1) * quantiles.sort(-1).values).sum(-2)  # the actions share the levels
     return averaged[..., 0] + (share_below(levels, level) * averaged.diff(dim=-1)).sum(-1)
 
 
 def fraction_gradient(at_fractions: Tensor, at_midpoints: Tensor) -> Tensor:
-    """∂W₁/∂τ_i = 2F⁻¹(τ_i) − F⁻¹(τ̂_i) − F⁻¹(τ̂_{i−1}), [..., m − 1]: FQF's Proposition 1, whose τ̂ are midpoints."""
+    """The gradient of the Wasserstein error with respect to each inner fraction, [..., m − 1] (FQF's Proposition 1)."""
     return 2 * at_fractions - at_midpoints[..., 1:] - at_midpoints[..., :-1]
 
 
 def shrink(outputs: Tensor, scale: float) -> Tensor:
-    """Outputs [..., A, m] drawn towards their mean over actions, since an early difference is mostly error."""
+    """Scale each action's difference from the mean over actions, [..., A, m]. A scale of 1 changes nothing."""
     return outputs.mean(-2, keepdim=True).lerp(outputs, scale)
 
 
 class Output(nn.Linear):
-    """A network's last layer, in fp32 even when the rest is in bf16: a signal of 0.05 can ride on returns of ±25."""
+    """A network's last layer, kept in fp32: bf16 would round away a difference of 0.05 between returns near 25."""
 
     @torch.autocast("cpu", enabled=False)
     def forward(self, x: Tensor) -> Tensor:
@@ -150,7 +153,7 @@ class Output(nn.Linear):
 
 
 def mlp(*sizes: int, gain: float | None = None) -> nn.Sequential:
-    """Linear layers with a ReLU after each. Given a `gain`, the last is a plain output of that scale."""
+    """Linear layers with a ReLU after each. Given a `gain`, the last has no ReLU, and starts at that scale."""
     layers = nn.Sequential()
     for depth, (inputs, outputs) in enumerate(pairwise(sizes), 2):
         is_output = gain is not None and depth == len(sizes)
@@ -162,7 +165,7 @@ def mlp(*sizes: int, gain: float | None = None) -> nn.Sequential:
 
 
 class Convolution(nn.Conv2d):
-    """3×3 and unpadded, with a ReLU, on [B, height, width, channels]."""
+    """An unpadded 3×3 convolution and a ReLU, for inputs of shape [B, height, width, channels]."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, 3)
@@ -193,7 +196,7 @@ class Agent(nn.Module):
         self.torso = mlp(H, 2 * H, 2 * H)
         self.policy = mlp(2 * H, num_actions, gain=0.01)
         self.value = mlp(2 * H, 1, gain=1)
-        self.step = nn.Buffer(torch.zeros(()), persistent=False)  # a tensor, so that a CUDA graph sees it
+        self.step = nn.Buffer(torch.zeros(()), persistent=False)  # steps so far; a CUDA graph would freeze an int
         self.proposal = mlp(H, args.num_quantiles, gain=0)
         self.state_embedding = mlp(H, H)
         self.level_embedding = mlp(32, H)
@@ -206,7 +209,7 @@ class Agent(nn.Module):
         memory = memory or [inputs.new_zeros(len(obs), self.lstm.hidden_size)] * 2
         memory = torch.lstm_cell(inputs, memory, *self.lstm.all_weights[0])  # nn.LSTM is slow on a single step
         logits = self.policy(self.torso(memory[0]))
-        return (logits - torch.rand_like(logits).log().neg().log()).argmax(1), memory  # Gumbel-max: A ~ π
+        return (logits - torch.rand_like(logits).log().neg().log()).argmax(1), memory  # a Gumbel-max sample
 
     def forward(self, observations: Tensor, rewards: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Read whole episodes. Return the states X_t [T, B, H], log π(· | X_t) [T, B, A] and V(X_t) [T, B]."""
@@ -217,7 +220,7 @@ class Agent(nn.Module):
         return states, self.policy(features).log_softmax(-1), self.value(features).squeeze(-1)
 
     def quantiles(self, states: Tensor, values: Tensor, levels: Tensor) -> Tensor:
-        """Q(x, a, τ) = V(x) + A(x, a, τ), [..., A, n], at any n levels [..., n]: an implicit quantile function."""
+        """Each action's quantiles Q(x, a, τ), [..., A, n], at any n quantile levels [..., n], as offsets from V(x)."""
         frequencies = math.pi * torch.arange(32, device=states.device)
         cosines = torch.cos(levels.unsqueeze(-1) * frequencies).unbind(-2)  # a level at a time, to keep tensors small
         embedded = self.state_embedding(states)
@@ -249,24 +252,25 @@ def rollout(agent: Agent, tasks: envs.Batch) -> Episodes:
 
 
 def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, dict, dict]:
-    """The loss to minimise, means for the logs, and each step's estimates for benchmark/luck.py."""
+    """Return the loss to minimise, means for the logs, and each step's estimates for benchmark/luck.py."""
     observations, actions, rewards, mask = episodes
     states, log_probs, values = agent(observations, rewards)
     probs = log_probs.exp()
     taken = F.one_hot(actions, probs.shape[-1]).to(probs.dtype)  # [T, B, A]
-    next_values = F.pad((values.detach() * mask)[1:], (0, 0, 0, 1))  # part of a target, which V must not move
+    next_values = F.pad((values.detach() * mask)[1:], (0, 0, 0, 1))  # detached, since they are part of a target
     bootstrapped = rewards + args.gamma * (1 - args.gae_lambda) * next_values
     returns = discounted_returns(bootstrapped, args.gamma * args.gae_lambda)  # at λ = 1, the paper's return Z_t
     logs = {"value_loss": masked_mean((returns - values).square(), mask)}
 
-    # W₁ moves the proposal and nothing else. Scaled logits slow it, or it outruns the function that it asks.
+    # The proposal network places the fractions so as to lower W₁, the Wasserstein error of the quantiles.
+    # Its logits are scaled down, or the fractions would move faster than the critic can follow.
     log_gaps = (args.fraction_rate * agent.proposal(states.detach())).log_softmax(-1)  # [T, B, m]
     gaps = log_gaps.exp()
     fractions = gaps.cumsum(-1)  # the upper edge of each gap; the last is 1
     # The critic is trained at the midpoints and at the inner fractions, since W₁'s gradient reads it at both.
-    asked = torch.cat([fractions - gaps / 2, fractions[..., :-1]], -1).detach()  # Eq. 5 must not pick its levels
+    asked = torch.cat([fractions - gaps / 2, fractions[..., :-1]], -1).detach()  # Eq. 5 must not train the proposal
 
-    # V is fitted by squared error alone; the quantile loss fits the rest, Z − V.
+    # V is detached, so that only the value loss trains it. The quantile loss trains the offsets from V.
     quantiles = agent.quantiles(states, values.detach(), asked)  # [T, B, A, 2m − 1]
     taken_quantiles = (taken.unsqueeze(-1) * quantiles).sum(-2)
     logs["quantile_loss"] = masked_mean(uneven_quantile_loss(taken_quantiles, asked, returns, args.kappa), mask)
@@ -277,12 +281,12 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
     slope = fraction_gradient(at_fractions, taken_quantiles).detach()  # W₁ itself is never computed
     fraction_loss = (slope * fractions[..., :-1]).sum(-1) + args.fraction_ent_coef * (gaps * log_gaps).sum(-1)
     logs["fraction_loss"] = masked_mean(fraction_loss, mask)
-    level = uneven_luck_level(taken_quantiles.detach(), levels, returns)  # τ̂ must not move the critic
+    level = uneven_luck_level(taken_quantiles.detach(), levels, returns)  # detached, as τ̂ trains nothing
     baseline = uneven_luck_baseline(quantiles, levels, probs, level)
     if args.baseline == "mean":
         baseline = (probs * (gaps.unsqueeze(-2) * quantiles).sum(-1)).sum(-1)
 
-    advantage = (returns - baseline).detach()  # a weight on ∇log π, whose loss must not move the baseline
+    advantage = (returns - baseline).detach()  # detached, so that the policy loss does not train the baseline
     t = torch.arange(len(rewards), device=rewards.device).unsqueeze(1)
     discount = args.gamma**t if args.discount_gradient else 1
     logs["policy_loss"] = masked_mean(-discount * advantage * (taken * log_probs).sum(-1), mask)
@@ -306,10 +310,11 @@ def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
 
 
 def update(agent: Agent, tasks: envs.Batch, optimizer: torch.optim.Optimizer, args: Args) -> dict[str, Tensor]:
-    """Play a batch and take one gradient step on it. No tensor's value is read, so a CUDA graph can hold it."""
+    """Play a batch and take one gradient step on it. It reads no tensor's value, so CUDA can capture it."""
     with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):
         episodes = rollout(agent, tasks)
-    with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):  # anew: the first block cached detached weights
+    # Learning needs a block of its own, because the first one has cached bf16 weights that take no gradient.
+    with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):
         loss, logs, _ = compute_loss(agent, episodes, args)
     optimizer.zero_grad()
     loss.backward()

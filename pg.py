@@ -1,8 +1,9 @@
 """Policy gradient with a value baseline: the PG of "Quantile Credit Assignment" (Section 2.1, Eq. 1).
 
-    ∇V = E Σ_t ∇log π(A_t | X_t) (Z_t − V(X_t))
+    gradient = E Σ_t ∇log π(A_t | X_t) (Z_t − V(X_t))
 
-Shapes: T steps, B episodes, A actions, H hidden units.
+X_t is the agent's state at step t, A_t is its action, and Z_t is the return from that step on.
+Comments give shapes in terms of T steps, B episodes, A actions and H hidden units.
 """
 
 import csv
@@ -81,7 +82,7 @@ class Args:
 
 
 def discounted_returns(rewards: Tensor, gamma: float) -> Tensor:
-    """Z_t = Σ_{s≥t} γ^(s−t) R_s, [T, B] from [T, B]."""
+    """The return from each step on, Z_t = Σ_{s≥t} γ^(s−t) R_s. Rewards and returns are [T, B]."""
     returns = [rewards[-1]]
     for t in reversed(range(len(rewards) - 1)):
         returns.append(rewards[t].add(returns[-1], alpha=gamma))
@@ -94,11 +95,11 @@ def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def masked_variance(x: Tensor, mask: Tensor) -> Tensor:
-    return masked_mean((x - masked_mean(x, mask)).square(), mask) + 1e-12  # so that 0 / 0 is 1
+    return masked_mean((x - masked_mean(x, mask)).square(), mask) + 1e-12  # so that the ratio of two zeros is 1
 
 
 class Output(nn.Linear):
-    """A network's last layer, in fp32 even when the rest is in bf16: a signal of 0.05 can ride on returns of ±25."""
+    """A network's last layer, kept in fp32: bf16 would round away a difference of 0.05 between returns near 25."""
 
     @torch.autocast("cpu", enabled=False)
     def forward(self, x: Tensor) -> Tensor:
@@ -106,7 +107,7 @@ class Output(nn.Linear):
 
 
 def mlp(*sizes: int, gain: float | None = None) -> nn.Sequential:
-    """Linear layers with a ReLU after each. Given a `gain`, the last is a plain output of that scale."""
+    """Linear layers with a ReLU after each. Given a `gain`, the last has no ReLU, and starts at that scale."""
     layers = nn.Sequential()
     for depth, (inputs, outputs) in enumerate(pairwise(sizes), 2):
         is_output = gain is not None and depth == len(sizes)
@@ -118,7 +119,7 @@ def mlp(*sizes: int, gain: float | None = None) -> nn.Sequential:
 
 
 class Convolution(nn.Conv2d):
-    """3×3 and unpadded, with a ReLU, on [B, height, width, channels]."""
+    """An unpadded 3×3 convolution and a ReLU, for inputs of shape [B, height, width, channels]."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, 3)
@@ -149,7 +150,7 @@ class Agent(nn.Module):
         self.torso = mlp(H, 2 * H, 2 * H)
         self.policy = mlp(2 * H, num_actions, gain=0.01)
         self.value = mlp(2 * H, 1, gain=1)
-        self.step = nn.Buffer(torch.zeros(()), persistent=False)  # a tensor, so that a CUDA graph sees it
+        self.step = nn.Buffer(torch.zeros(()), persistent=False)  # steps so far; a CUDA graph would freeze an int
 
     def act(self, obs: Tensor, last_reward: Tensor, memory: Any = None) -> tuple[Tensor, Any]:
         """Play one step: sample an action for each copy, [B], and return the LSTM's memory for the next step."""
@@ -157,7 +158,7 @@ class Agent(nn.Module):
         memory = memory or [inputs.new_zeros(len(obs), self.lstm.hidden_size)] * 2
         memory = torch.lstm_cell(inputs, memory, *self.lstm.all_weights[0])  # nn.LSTM is slow on a single step
         logits = self.policy(self.torso(memory[0]))
-        return (logits - torch.rand_like(logits).log().neg().log()).argmax(1), memory  # Gumbel-max: A ~ π
+        return (logits - torch.rand_like(logits).log().neg().log()).argmax(1), memory  # a Gumbel-max sample
 
     def forward(self, observations: Tensor, rewards: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Read whole episodes. Return the states X_t [T, B, H], log π(· | X_t) [T, B, A] and V(X_t) [T, B]."""
@@ -192,18 +193,18 @@ def rollout(agent: Agent, tasks: envs.Batch) -> Episodes:
 
 
 def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, dict, dict]:
-    """The loss to minimise, means for the logs, and each step's estimates for benchmark/luck.py."""
+    """Return the loss to minimise, means for the logs, and each step's estimates for benchmark/luck.py."""
     observations, actions, rewards, mask = episodes
     _, log_probs, values = agent(observations, rewards)
     probs = log_probs.exp()
     taken = F.one_hot(actions, probs.shape[-1]).to(probs.dtype)  # [T, B, A]
-    next_values = F.pad((values.detach() * mask)[1:], (0, 0, 0, 1))  # part of a target, which V must not move
+    next_values = F.pad((values.detach() * mask)[1:], (0, 0, 0, 1))  # detached, since they are part of a target
     bootstrapped = rewards + args.gamma * (1 - args.gae_lambda) * next_values
     returns = discounted_returns(bootstrapped, args.gamma * args.gae_lambda)  # at λ = 1, the paper's return Z_t
     logs = {"value_loss": masked_mean((returns - values).square(), mask)}
     baseline = values
 
-    advantage = (returns - baseline).detach()  # a weight on ∇log π, whose loss must not move the baseline
+    advantage = (returns - baseline).detach()  # detached, so that the policy loss does not train the baseline
     t = torch.arange(len(rewards), device=rewards.device).unsqueeze(1)
     discount = args.gamma**t if args.discount_gradient else 1
     logs["policy_loss"] = masked_mean(-discount * advantage * (taken * log_probs).sum(-1), mask)
@@ -225,10 +226,11 @@ def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
 
 
 def update(agent: Agent, tasks: envs.Batch, optimizer: torch.optim.Optimizer, args: Args) -> dict[str, Tensor]:
-    """Play a batch and take one gradient step on it. No tensor's value is read, so a CUDA graph can hold it."""
+    """Play a batch and take one gradient step on it. It reads no tensor's value, so CUDA can capture it."""
     with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):
         episodes = rollout(agent, tasks)
-    with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):  # anew: the first block cached detached weights
+    # Learning needs a block of its own, because the first one has cached bf16 weights that take no gradient.
+    with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):
         loss, logs, _ = compute_loss(agent, episodes, args)
     optimizer.zero_grad()
     loss.backward()

@@ -1,12 +1,13 @@
-"""Policy gradient on a model's rewards. Not in "Quantile Credit Assignment": this is the baseline to beat.
+"""Policy gradient on a model's rewards. It is not in "Quantile Credit Assignment"; we add it to compare with.
 
-    ∇V = E Σ_t ∇log π(A_t | X_t) (Z_t − β (Z_t − Ẑ_t) − V(X_t))
+    gradient = E Σ_t ∇log π(A_t | X_t) (Z_t − β (Z_t − Ẑ_t) − V(X_t))
 
 Ẑ_t is the return of predicted rewards, and β in [0, 1] is the slope of Z − V on Z − Ẑ in the batch.
 
 The idea is that of "Reward Estimation for Variance Reduction in Deep Reinforcement Learning" (Romoff et al., 2018).
 
-Shapes: T steps, B episodes, A actions, H hidden units.
+X_t is the agent's state at step t, A_t is its action, and Z_t is the return from that step on.
+Comments give shapes in terms of T steps, B episodes, A actions and H hidden units.
 """
 
 import csv
@@ -86,7 +87,7 @@ class Args:
 
 
 def discounted_returns(rewards: Tensor, gamma: float) -> Tensor:
-    """Z_t = Σ_{s≥t} γ^(s−t) R_s, [T, B] from [T, B]."""
+    """The return from each step on, Z_t = Σ_{s≥t} γ^(s−t) R_s. Rewards and returns are [T, B]."""
     returns = [rewards[-1]]
     for t in reversed(range(len(rewards) - 1)):
         returns.append(rewards[t].add(returns[-1], alpha=gamma))
@@ -99,11 +100,11 @@ def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def masked_variance(x: Tensor, mask: Tensor) -> Tensor:
-    return masked_mean((x - masked_mean(x, mask)).square(), mask) + 1e-12  # so that 0 / 0 is 1
+    return masked_mean((x - masked_mean(x, mask)).square(), mask) + 1e-12  # so that the ratio of two zeros is 1
 
 
 class Output(nn.Linear):
-    """A network's last layer, in fp32 even when the rest is in bf16: a signal of 0.05 can ride on returns of ±25."""
+    """A network's last layer, kept in fp32: bf16 would round away a difference of 0.05 between returns near 25."""
 
     @torch.autocast("cpu", enabled=False)
     def forward(self, x: Tensor) -> Tensor:
@@ -111,7 +112,7 @@ class Output(nn.Linear):
 
 
 def mlp(*sizes: int, gain: float | None = None) -> nn.Sequential:
-    """Linear layers with a ReLU after each. Given a `gain`, the last is a plain output of that scale."""
+    """Linear layers with a ReLU after each. Given a `gain`, the last has no ReLU, and starts at that scale."""
     layers = nn.Sequential()
     for depth, (inputs, outputs) in enumerate(pairwise(sizes), 2):
         is_output = gain is not None and depth == len(sizes)
@@ -123,7 +124,7 @@ def mlp(*sizes: int, gain: float | None = None) -> nn.Sequential:
 
 
 class Convolution(nn.Conv2d):
-    """3×3 and unpadded, with a ReLU, on [B, height, width, channels]."""
+    """An unpadded 3×3 convolution and a ReLU, for inputs of shape [B, height, width, channels]."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, 3)
@@ -154,12 +155,12 @@ class Agent(nn.Module):
         self.torso = mlp(H, 2 * H, 2 * H)
         self.policy = mlp(2 * H, num_actions, gain=0.01)
         self.value = mlp(2 * H, 1, gain=1)
-        self.step = nn.Buffer(torch.zeros(()), persistent=False)  # a tensor, so that a CUDA graph sees it
+        self.step = nn.Buffer(torch.zeros(()), persistent=False)  # steps so far; a CUDA graph would freeze an int
         self.phases = mlp(2 * math.prod(obs_shape), H, gain=30)
         inputs = 1 + 2 * H + 2 * math.prod(obs_shape)
         self.reward_model = mlp(inputs, H, H, num_actions, gain=0)
-        self.factors = nn.Linear(inputs, 2 * H)  # they multiply its hidden units, since a ReLU finds a product slowly
-        # The waves' gates start nearly shut, because one irrelevant input turns every wave into noise.
+        self.factors = nn.Linear(inputs, 2 * H)  # these multiply its hidden units, to learn products of inputs quickly
+        # Each input has a gate. Those of the sine waves start nearly shut, as one irrelevant input makes them noise.
         self.gates = nn.ParameterList([torch.zeros(inputs - H), torch.full((H,), -0.15)])
 
     def act(self, obs: Tensor, last_reward: Tensor, memory: Any = None) -> tuple[Tensor, Any]:
@@ -168,7 +169,7 @@ class Agent(nn.Module):
         memory = memory or [inputs.new_zeros(len(obs), self.lstm.hidden_size)] * 2
         memory = torch.lstm_cell(inputs, memory, *self.lstm.all_weights[0])  # nn.LSTM is slow on a single step
         logits = self.policy(self.torso(memory[0]))
-        return (logits - torch.rand_like(logits).log().neg().log()).argmax(1), memory  # Gumbel-max: A ~ π
+        return (logits - torch.rand_like(logits).log().neg().log()).argmax(1), memory  # a Gumbel-max sample
 
     def forward(self, observations: Tensor, rewards: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Read whole episodes. Return the states X_t [T, B, H], log π(· | X_t) [T, B, A] and V(X_t) [T, B]."""
@@ -177,6 +178,18 @@ class Agent(nn.Module):
         states, _ = self.lstm(torch.cat([encoded, last_rewards.unsqueeze(-1)], -1))
         features = self.torso(states)
         return states, self.policy(features).log_softmax(-1), self.value(features).squeeze(-1)
+
+    def predict_rewards(self, states: Tensor, observations: Tensor, next_observations: Tensor, mask: Tensor) -> Tensor:
+        """The mean reward of each step, [T, B, A], given the state and the observations before and after it."""
+        moves = torch.cat([observations.flatten(2), next_observations.flatten(2)], -1)
+        waves = self.phases(moves).sin()  # high-frequency features, which tell similar observations apart
+        ends = 3.0 * ~F.pad(mask[1:], (0, 0, 0, 1)).unsqueeze(-1)  # flags the last step, at the size of a rare input
+        gates = 2 * (20 * torch.cat([*self.gates])).sigmoid()  # the 20 makes them quick to shut out irrelevant inputs
+        inputs = gates * torch.cat([ends, states, moves, waves], -1)
+        first_factor, second_factor = self.factors(inputs).chunk(2, -1)
+        hidden = first_factor * self.reward_model[:2](inputs)
+        hidden = second_factor * self.reward_model[2:4](hidden)
+        return 0.1 * self.reward_model[4](hidden)  # the 0.1 makes each noisy gradient step change the prediction less
 
 
 class Episodes(NamedTuple):
@@ -204,32 +217,26 @@ def rollout(agent: Agent, tasks: envs.Batch) -> Episodes:
 
 
 def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, dict, dict]:
-    """The loss to minimise, means for the logs, and each step's estimates for benchmark/luck.py."""
+    """Return the loss to minimise, means for the logs, and each step's estimates for benchmark/luck.py."""
     observations, actions, rewards, mask, next_observations = episodes
     states, log_probs, values = agent(observations, rewards)
     probs = log_probs.exp()
     taken = F.one_hot(actions, probs.shape[-1]).to(probs.dtype)  # [T, B, A]
-    next_values = F.pad((values.detach() * mask)[1:], (0, 0, 0, 1))  # part of a target, which V must not move
+    next_values = F.pad((values.detach() * mask)[1:], (0, 0, 0, 1))  # detached, since they are part of a target
     bootstrapped = rewards + args.gamma * (1 - args.gae_lambda) * next_values
     returns = discounted_returns(bootstrapped, args.gamma * args.gae_lambda)  # at λ = 1, the paper's return Z_t
 
-    # The model predicts each reward from its step. Its loss trains the state too, to recall what a reward needs.
-    moves = torch.cat([observations.flatten(2), next_observations.flatten(2)], -1)
-    waves = agent.phases(moves).sin()  # with these it soon tells similar views apart
-    ends = 3.0 * ~F.pad(mask[1:], (0, 0, 0, 1)).unsqueeze(-1)  # marks a last step, as strongly as any rare input
-    gates = 2 * (20 * torch.cat([*agent.gates])).sigmoid()  # hastened, to shut out irrelevant inputs early
-    inputs = gates * torch.cat([ends, states, moves, waves], -1)
-    model, (first, second) = agent.reward_model, agent.factors(inputs).chunk(2, -1)
-    predictions = 0.1 * model[4](second * model[2:4](first * model[:2](inputs)))  # slowed, to jitter less
+    # The states are not detached, so that the model's loss teaches them to remember what a reward depends on.
+    predictions = agent.predict_rewards(states, observations, next_observations, mask)  # [T, B, A]
     error = mask * (rewards - (taken * predictions).sum(-1))
-    # The errors are luck only as far as they show in Z − V. The rest are the model's own mistakes.
-    luck = discounted_returns(error.detach(), args.gamma * args.gae_lambda)  # Z − Ẑ; V's loss must not move the model
+    # The errors mix luck with the model's own mistakes. Only luck shows in Z − V, so a regression finds its share.
+    luck = discounted_returns(error.detach(), args.gamma * args.gae_lambda)  # Z − Ẑ; V's loss must not train it
     share = masked_mean(luck * (returns - values.detach()), mask) / (masked_mean(luck.square(), mask) + 1e-12)  # β
     baseline = values + share.clamp(0, 1) * luck
     logs = {"value_loss": masked_mean((returns - baseline).square(), mask)}
     logs["reward_loss"] = masked_mean(error.square(), mask)
 
-    advantage = (returns - baseline).detach()  # a weight on ∇log π, whose loss must not move the baseline
+    advantage = (returns - baseline).detach()  # detached, so that the policy loss does not train the baseline
     t = torch.arange(len(rewards), device=rewards.device).unsqueeze(1)
     discount = args.gamma**t if args.discount_gradient else 1
     logs["policy_loss"] = masked_mean(-discount * advantage * (taken * log_probs).sum(-1), mask)
@@ -252,10 +259,11 @@ def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
 
 
 def update(agent: Agent, tasks: envs.Batch, optimizer: torch.optim.Optimizer, args: Args) -> dict[str, Tensor]:
-    """Play a batch and take one gradient step on it. No tensor's value is read, so a CUDA graph can hold it."""
+    """Play a batch and take one gradient step on it. It reads no tensor's value, so CUDA can capture it."""
     with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):
         episodes = rollout(agent, tasks)
-    with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):  # anew: the first block cached detached weights
+    # Learning needs a block of its own, because the first one has cached bf16 weights that take no gradient.
+    with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):
         loss, logs, _ = compute_loss(agent, episodes, args)
     optimizer.zero_grad()
     loss.backward()

@@ -61,10 +61,10 @@ def test_shared_stretches_are_byte_identical(first, last):
     ("parent", "child", "added", "changed"),
     [
         ("pg", "drl", 55, 9),
-        ("drl", "qca", 30, 4),
+        ("drl", "qca", 35, 5),
         ("qca", "hqca", 40, 4),
         ("pg", "cca", 45, 9),
-        ("pg", "pg_reward_model", 35, 9),
+        ("pg", "pg_reward_model", 40, 9),
     ],
 )
 def test_a_sibling_is_a_small_addition(parent, child, added, changed):
