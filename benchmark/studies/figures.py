@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import torch
 from matplotlib.figure import Figure
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -27,8 +28,32 @@ def draw_tasks() -> None:
     figure.savefig(ROOT / "docs/tasks.png", dpi=90, bbox_inches="tight")
 
 
+def draw_method() -> None:
+    """The example of docs/method.md."""
+    qca = script("qca")
+    quantiles, probs = torch.tensor([[-8.0, -4, 0, 4, 8], [-6.0, -2, 2, 6, 10]]), torch.tensor([0.75, 0.25])
+    episode_return = torch.tensor(-3.0)
+    levels, level = qca.quantile_levels(quantiles), qca.luck_level(quantiles[1], episode_return)
+    baseline = qca.luck_baseline(quantiles, probs, level)
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(levels, quantiles[1], "o-", label="right, the action taken")
+    axes.plot(levels, probs @ quantiles, "o--", color="grey", label="averaged over the policy")
+    axes.plot(levels, quantiles[0], "o-", label="left")
+    axes.plot([0, level, level], [episode_return, episode_return, -10], ":", color="black")
+    axes.plot([level, level], [baseline, episode_return], color="C3", linewidth=4, solid_capstyle="butt")
+    axes.text(0.01, episode_return + 0.3, f"return {episode_return:g}")
+    axes.text(level + 0.01, -9.6, f"luck level {level:g}")
+    middle, line = (episode_return + baseline) / 2, {"arrowstyle": "-", "color": "C3"}
+    axes.annotate(f"advantage {episode_return - baseline:g}", (level, middle), (0.45, -6), arrowprops=line, color="C3")
+    axes.set(xlim=(0, 1), ylim=(-10, 11), xticks=levels, xlabel="quantile level", ylabel="return")
+    axes.legend(frameon=False)
+    figure.savefig(ROOT / "docs/method.png", dpi=100)
+
+
 if __name__ == "__main__":
     draw_tasks()
+    draw_method()
     for path in sorted(ROOT.glob("benchmark/results/*.jsonl")):
         print(f"\n{path.name}")
         folder = ROOT / ("docs" if path.stem in DRAWN else "runs/figures")
