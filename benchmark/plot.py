@@ -86,7 +86,7 @@ def load(paths: tuple[Path, ...], steps: float | None) -> list[Run]:
     """Every finished run under `paths`; the unfinished are named."""
     runs = []
     for path in map(Path.expanduser, paths):
-        if path.is_file() and path.suffix == ".jsonl":
+        if path.is_file():
             lines = [line for line in path.read_bytes().splitlines() if line.strip()]
             found = [cut(parse_run(line, path, needs=("name", "program", "curves")), steps) for line in lines]
         else:

@@ -73,7 +73,7 @@ OTHER_FIELDS = [  # one field is renamed, and one is added in the middle
 def test_the_reference_gradient_is_free_of_a_users_noise_in_any_units(scale, capsys):
     settings = {"env": "my_tasks:Recall-v0", "hidden_size": 8, "total_timesteps": 10, "device": "cpu"}
     folder = pg.train(pg.Args(reward_noise=5, reward_scale=scale, layer_norm=True, learning_rate=0, **settings))
-    estimators.main(estimators.Estimators(folder, fit=1, batches=20))
+    estimators.main(estimators.Estimators(folder, fit=1, batches=100))
     rows = {line.split(" | ")[0]: line.split(" | ") for line in capsys.readouterr().out.splitlines()}
     assert float(rows["| PG"][4]) > 10 * float(rows["| noise-free PG"][4])
 

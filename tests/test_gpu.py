@@ -1,4 +1,4 @@
-"""The CUDA path. `python benchmark/speed.py --gpu` runs these and then the GPU benchmark."""
+"""The CUDA path. `python benchmark/studies/speed.py --gpu` runs these and then the GPU benchmark."""
 
 from unittest import mock
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import filelock
@@ -45,7 +46,7 @@ def test_a_run_writes_its_settings_source_and_rows(script, env, capsys):
     folder = train(script, env=env, seed=3, optimizer="adam", layer_norm=True)
     assert folder.parent == Path("runs") and folder.name.startswith(f"{env}__{script.__name__}__3__")
     about, last = json.loads((folder / "args.json").read_text()), metrics(folder)[-1]
-    assert (about["format"], about["args"]["env"], about["versions"]["torch"]) == (6, env, torch.__version__)
+    assert (about["format"], about["args"]["env"], about["versions"]["torch"]) == (6, env, version("torch"))
     assert about["args"].keys() == vars(script.Args()).keys() - {"device", "run_dir", "resume"}
     for name in (f"{script.__name__}.py", "envs.py"):
         assert (folder / "source/0" / name).read_bytes() == (ROOT / name).read_bytes()

@@ -108,7 +108,7 @@ def test_a_copy_anywhere_is_trained_anew_after_an_edit_but_not_after_a_comment(c
 
 def test_a_copy_uses_the_envs_beside_it_and_ours_use_the_clones():
     copy_of("pg", "elsewhere/mine.py")
-    copy_of("envs", "elsewhere/envs.py", ("budget = 150_000_000", "budget = 240"))
+    copy_of("envs", "elsewhere/envs.py", ("150_000_000", "240"))
     command = f"benchmark/sweep.py --scripts elsewhere/mine.py 'pg --total-timesteps 120' --envs rktd {' '.join(SMALL)}"
     assert python(f"{command} --seeds 1 --out out").returncode == 0
     assert [len(metrics(folder)) for folder in folders()] == [2, 1]

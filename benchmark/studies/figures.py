@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from matplotlib.figure import Figure
@@ -36,7 +37,7 @@ def draw_method() -> None:
     levels, level = qca.quantile_levels(quantiles), qca.luck_level(quantiles[1], episode_return)
     baseline = qca.luck_baseline(quantiles, probs, level)
     figure = Figure(figsize=(7, 4.2), layout="constrained")
-    axes = figure.subplots()
+    axes: Any = figure.subplots()
     axes.plot(levels, quantiles[1], "o-", label="right, the action taken")
     axes.plot(levels, probs @ quantiles, "o--", color="grey", label="averaged over the policy")
     axes.plot(levels, quantiles[0], "o-", label="left")
