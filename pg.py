@@ -56,7 +56,7 @@ class Args:
     device: str = "auto"  # cpu, cuda or cuda:N; auto is CUDA when there is one
     num_threads: int = 1  # CPU threads for torch
     num_workers: int = 1  # processes that step the copies of a slow Gymnasium task
-    bf16: bool = True  # multiply matrices in bfloat16 where that is faster: on a CPU that has it, in large batches
+    bf16: bool = False  # multiply matrices in bfloat16 where that is faster: on a CPU that has it, in large batches
     cuda_graph: bool = True  # on CUDA, capture the update once and replay it; turn off to debug
     exp_name: str = Path(__file__).stem  # names the run in its folder and in plots
     run_dir: str | None = None  # the run's folder; None is runs/{env}__{exp_name}__{seed}__{time}

@@ -295,16 +295,16 @@ def first_update(capsys, **settings):
 
 
 @needs_bf16
-def test_a_large_batch_trains_in_bf16_unless_it_is_turned_off(capsys):
-    default, exact = (first_update(capsys, hidden_size=128, num_envs=256, **off) for off in ({}, {"bf16": False}))
-    assert (default[0], exact[0]) == ("bf16", "fp32") and default[1] != exact[1]
+def test_a_large_batch_trains_in_bf16_only_when_asked(capsys):
+    default, asked = (first_update(capsys, hidden_size=128, num_envs=256, **flag) for flag in ({}, {"bf16": True}))
+    assert (default[0], asked[0]) == ("fp32", "bf16") and default[1] != asked[1]
 
 
 @pytest.mark.parametrize(("num_envs", "has_bf16"), [(16, True), (256, False)])
 def test_a_small_batch_or_a_cpu_without_bf16_trains_in_fp32(capsys, monkeypatch, num_envs, has_bf16):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
-    default, exact = (first_update(capsys, hidden_size=128, num_envs=num_envs, **off) for off in ({}, {"bf16": False}))
-    assert default == exact and default[0] == "fp32"
+    default, asked = (first_update(capsys, hidden_size=128, num_envs=num_envs, bf16=on) for on in (False, True))
+    assert default == asked and asked[0] == "fp32"
 
 
 def test_the_convolution_is_a_linear_layer_on_every_patch():

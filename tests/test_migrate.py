@@ -220,7 +220,7 @@ def test_a_migrated_sweep_is_found_again_and_plotted_under_honest_names(capsys):
     run_here(
         "benchmark/sweep.py --scripts 'hqca --action-scale 0.2' 'pg_reward_model --vf-coef 0.01 --reward-coef 0.01'"
         " --envs rktd --seeds 1 --out old --optimizer adam --learning-rate 1e-3 --layer-norm --hidden-size 8"
-        " --num-envs 2 --total-timesteps 240 --discount-gradient --no-bf16"
+        " --num-envs 2 --total-timesteps 240 --discount-gradient"
     )
     assert {path: path.read_bytes() for path in folder.rglob("*.pt")}.items() <= before.items()
     capsys.readouterr()

@@ -276,7 +276,7 @@ def rktd_figures(program: Program, seconds: float) -> list[float | str]:
     figures: list[float | str] = [measure({}), peak_mib(), measure({"hidden_size": 64})]
     if not isinstance(program, Path):
         return [*figures, "", ""]
-    has_bf16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16")
     return [*figures, measure({"bf16": True}) if has_bf16 else "not on this CPU", measure({"num_threads": 2})]
 
 
@@ -373,9 +373,9 @@ def gpu_table(options: Speed) -> None:
     limit, flops = matmul_rate("cuda"), in_own_process(flops_per_step)
     print(f"\nThe {torch.cuda.get_device_name()} multiplies fp32 matrices at {limit / 1e9:,.0f} GFLOP/s.")
     header("script", "episodes in a batch", "CUDA graph", "steps/s", "of the limit", "peak MiB of tensors")
-    cases = [(name, 256, graph) for name in SCRIPTS for graph in (False, True)]
+    cases = [(name, 256, True) for name in SCRIPTS] + [("hqca", 256, False), ("hqca", 1024, True), ("hqca", 4096, True)]
     failures = 0
-    for name, num_envs, graph in cases + [("hqca", num_envs, True) for num_envs in (1024, 4096, 16384)]:
+    for name, num_envs, graph in cases:
         case = f"`{name}.py`", f"{num_envs:,}", "yes" if graph else "no"
         try:
             steps, mib = in_own_process(gpu_figures, name, {"num_envs": num_envs, "cuda_graph": graph}, options.seconds)
