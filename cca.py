@@ -5,7 +5,7 @@
 The paper gives only the losses' weights. The independence loss is our own, and it has no lower bound.
 
 X_t is the agent's state at step t, A_t is its action, and Z_t is the return from that step on.
-Comments give shapes in terms of T steps, B episodes, A actions and H hidden units.
+In shapes, the letters stand for T steps, B episodes, A actions and H hidden units.
 """
 
 import csv
@@ -29,7 +29,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # or torch's idle threads spin, and stall any other run
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # so that torch's idle threads do not spin and stall other runs
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large tensors, which are quicker to map
 
 import numpy as np
@@ -46,7 +46,7 @@ import envs
 
 @dataclass
 class Args:
-    """The defaults are those of the paper's Table 1. None stands for the task's own value."""
+    """The defaults follow the paper's Table 1, unless a line says otherwise. Each line says what None gives."""
 
     env: str = "rktd"  # hvktd, rktd, combinatorial, a Gymnasium id, or my_module:MyTask-v0
     env_kwargs: envs.Kwargs = ()  # the task's arguments, each as name=value
@@ -58,7 +58,7 @@ class Args:
     device: str = "auto"  # cpu, cuda or cuda:N; auto is CUDA when there is one
     num_threads: int = 1  # CPU threads for torch
     num_workers: int = 1  # processes that step the copies of a slow Gymnasium task
-    bf16: bool = False  # multiply matrices in bfloat16 where that is faster: on a CPU that has it, in large batches
+    bf16: bool = False  # use bfloat16; it takes effect only on a CPU with AVX-512 BF16, and with a large enough batch
     cuda_graph: bool = True  # on CUDA, capture the update once and replay it; turn off to debug
     exp_name: str = Path(__file__).stem  # names the run in its folder and in plots
     run_dir: str | None = None  # the run's folder; None is runs/{env}__{exp_name}__{seed}__{time}
@@ -75,8 +75,8 @@ class Args:
     discount_gradient: bool = False  # weight step t by gamma^t, as Eq. 1 does and Eq. 7 does not
     pg_coef: float = 1.0  # weight of the policy loss
     ent_coef: float | None = None  # weight of the entropy bonus: 0.01, or 0 on your task
-    explore_coef: float | None = None  # extra weight at the start: 0, but 0.45 on combinatorial, 0.01 on your task
-    explore_steps: float | None = None  # when the extra weight reaches 0: 1e7, 2e7 on combinatorial, 1e5 on your task
+    explore_coef: float | None = None  # extra entropy weight at first: 0, 0.45 on combinatorial, 0.01 on your task
+    explore_steps: float | None = None  # explore_coef falls to 0 by: 1e7, 2e7 on combinatorial, 1e5 on your task
     vf_coef: float = 0.01  # weight of the value loss
     residual_coef: float = 0.01  # weight of the hindsight baseline's loss
     classifier_coef: float = 0.005  # weight of the action classifier's loss
@@ -234,7 +234,7 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
     # The independence loss trains φ to hide the action. The classifier is frozen, or it would learn to ignore φ.
     frozen = {name: weight.detach() for name, weight in agent.classifier.named_parameters()}
     frozen_guess = (prior + torch.func.functional_call(agent.classifier, frozen, informed)).log_softmax(-1)
-    # The loss is log h(A)/π(A) + KL(π ‖ h). The KL alone has almost no gradient when φ reveals only a little.
+    # The loss is log(h(A) / π(A)) + KL(π ‖ h). The KL alone has almost no gradient when φ reveals only a little.
     logs["independence_loss"] = masked_mean(((taken - prior.exp()) * (frozen_guess - prior)).sum(-1), mask)
 
     advantage = (returns - baseline).detach()  # detached, so that the policy loss does not train the baseline
@@ -262,10 +262,10 @@ def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
 
 
 def update(agent: Agent, tasks: envs.Batch, optimizer: torch.optim.Optimizer, args: Args) -> dict[str, Tensor]:
-    """Play a batch and take one gradient step on it. It reads no tensor's value, so CUDA can capture it."""
+    """Play a batch and take one gradient step on it. It copies no value to Python, so CUDA can capture it."""
     with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):
         episodes = rollout(agent, tasks)
-    # Learning needs a block of its own, because the first one has cached bf16 weights that take no gradient.
+    # This needs a new autocast context. The rollout's cached its bf16 weights under no_grad, so they pass no gradient.
     with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):
         loss, logs, _ = compute_loss(agent, episodes, args)
     optimizer.zero_grad()
@@ -389,7 +389,7 @@ def save(folder: Path, checkpoint: dict[str, Any]) -> None:
 
 
 def train(args: Args, defaults: Args | None = None) -> Path:
-    """Train, or go on training, and return the run folder. For `defaults`, see `resumed` and `parse`."""
+    """Train, or go on training, and return the run folder. On resuming, values equal to `defaults` are ignored."""
     args = replace(args)  # a copy, which is checked again
     if args.resume and not args.run_dir:
         raise RunError("--resume needs --run-dir")
@@ -456,7 +456,7 @@ def train(args: Args, defaults: Args | None = None) -> Path:
             row["SPS"] = round((step - first_step) / (time.monotonic() - start))
             row["episodes"] = len(batches) * tasks.num_envs
             rows.append({"global_step": step, **row})
-            save(folder, checkpoint())  # first, or a full disk is met by TensorBoard's thread, which prints a traceback
+            save(folder, checkpoint())  # before logging, so that a full disk raises here and not in a thread
             for name, value in row.items():
                 board.add_scalar(("losses/" if name.endswith(("loss", "entropy")) else "charts/") + name, value, step)
             board.flush()

@@ -147,8 +147,8 @@ class Batch:
 
 # ---------------------------------------------------------------------------------------------------- the paper's tasks
 
-WALL, FLOOR, AGENT, KEY, DOOR, APPLE, SQUARE = range(7)  # tiles; SQUARE + i is query colour i
-ANSWER, SHADES = SQUARE + 10, 256  # ANSWER + i is the answer square for the i-th 256th of the noise's range
+WALL, FLOOR, AGENT, KEY, DOOR, APPLE, SQUARE = range(7)  # tiles; SQUARE + i is the i-th colour to choose from
+ANSWER, SHADES = SQUARE + 10, 256  # ANSWER + i is the square whose shade shows the noise, in 256 bins
 PALETTE = [
     (25, 25, 25), (204, 204, 204), (228, 148, 109), (159, 81, 44), (134, 206, 235), (140, 178, 0),
     (255, 0, 0), (0, 255, 255), (0, 0, 255), (255, 255, 0), (0, 128, 0),  # the five good colours
@@ -300,7 +300,7 @@ class RandomKeyToDoor(KeyToDoor):
 
 
 class Combinatorial(Grid):
-    """Section 6.3: pick the good one of two colours for 0.5 + r + U[0, 5], then be shown that draw as a colour."""
+    """Section 6.3: pick one of two colours for 0.5 + U[0, 5], plus 1 if it is good. Then a square shows the draw."""
 
     defaults = Grid.defaults | {"total_timesteps": 100_000_000}
     # These are not the paper's settings, with which the policy learns to turn the same way whatever the colours.
@@ -403,7 +403,7 @@ def merge_kwargs(groups: Sequence[str | Sequence[str]]) -> tuple[str, ...]:
 
 
 def parse_kwargs(pairs: Sequence[str], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """{"a": 1, "b": False, "c": "8x8"} from ["a=1", "b=no", "c=8x8"]. An argument's default shows if it is text."""
+    """{"a": 1, "b": False} from ["a=1", "b=no"]. A word such as no stays text if its argument's default is text."""
     kwargs = {}
     for pair in pairs:
         key, equals, text = (part.strip() for part in pair.partition("="))
