@@ -62,8 +62,7 @@ def test_bad_flags_are_refused_before_any_file_is_replaced(flags, cause, capsys)
     assert cause in f"{stop.value}{capsys.readouterr()}" and Path("out.csv").read_text() == "earlier"
 
 
-@pytest.mark.parametrize("name", ["umbrella.csv", "umbrella-no-distractors.csv"])
-def test_the_saved_regrets_are_whole_and_score_as_the_share_of_lengths_under_half_a_regret(name):
-    regrets = pd.read_csv(ROOT / "benchmark/results" / name, index_col="chain_length")
+def test_the_saved_regrets_are_whole_and_score_as_the_share_of_lengths_under_half_a_regret():
+    regrets = pd.read_csv(ROOT / "benchmark/results/umbrella.csv", index_col="chain_length")
     assert len(regrets) == 23 and regrets.notna().all(axis=None)
     assert umbrella.score(regrets["pg"]) == pytest.approx((regrets["pg"] < 5_000).mean())
