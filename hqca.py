@@ -3,6 +3,7 @@
     gradient = E Σ_t ∇log π(A_t | X_t) (Z_t − Q(X_t, π, τ̂_t)),  τ̂_t read from P(τ | X_t, A_t, φ_t)
 
 Q(x, a, τ) is the return's quantile at level τ, and the luck level τ̂ says how lucky an episode was.
+φ_t summarises the rest of the episode, and P is the τ-network's distribution over the quantile levels.
 X_t is the agent's state at step t, A_t is its action, and Z_t is the return from that step on.
 In shapes, the letters stand for T steps, B episodes, A actions, m quantiles and H hidden units.
 """
@@ -45,7 +46,7 @@ import envs
 
 @dataclass
 class Args:
-    """The defaults follow the paper's Table 1, unless a line says otherwise. Each line says what None gives."""
+    """The defaults are the paper's, except as listed in docs/paper.md. An option's help says what its None means."""
 
     env: str = "rktd"  # hvktd, rktd, combinatorial, a Gymnasium id, or my_module:MyTask-v0
     env_kwargs: envs.Kwargs = ()  # the task's arguments, each as name=value
@@ -74,8 +75,8 @@ class Args:
     discount_gradient: bool = False  # weight step t by gamma^t, as Eq. 1 does and Eq. 7 does not
     pg_coef: float = 1.0  # weight of the policy loss
     ent_coef: float | None = None  # weight of the entropy bonus: 0.01, or 0 on your task
-    explore_coef: float | None = None  # extra entropy weight at first: 0, 0.45 on combinatorial, 0.01 on your task
-    explore_steps: float | None = None  # explore_coef falls to 0 by: 1e7, 2e7 on combinatorial, 1e5 on your task
+    explore_coef: float | None = None  # added to ent_coef at first: 0.45 on combinatorial, 0.01 on your task, else 0
+    explore_steps: float | None = None  # when explore_coef reaches 0: 2e7 on combinatorial, 1e5 on your task, else 1e7
     vf_coef: float = 0.1  # weight of the value loss
     num_quantiles: int = 10  # m, the number of quantiles for each action
     kappa: float = 1.0  # Huber threshold of the quantile loss; 0 gives the plain loss of Eq. 5
@@ -295,7 +296,7 @@ def compute_loss(agent: Agent, episodes: Episodes, args: Args) -> tuple[Tensor, 
     # The states are detached, so that its loss trains the backward LSTM but does not change the policy.
     hindsight = agent.hindsight(states.detach(), rewards, mask)  # φ_t
     level_logits = agent.tau_network(torch.cat([states.detach(), taken, hindsight], -1))  # [T, B, m]
-    target = level_weights(level, level_logits)  # the paper's η̂_t
+    target = level_weights(level, level_logits)  # τ̂ as a two-hot target over the m levels, the paper's η̂_t
     logs["hindsight_loss"] = masked_mean(-(target * level_logits.log_softmax(-1)).sum(-1), mask)
     level = hindsight_level(level_logits, args.hindsight_level)
     baseline = luck_baseline(quantiles, probs, level)
@@ -327,7 +328,7 @@ def update(agent: Agent, tasks: envs.Batch, optimizer: torch.optim.Optimizer, ar
     """Play a batch and take one gradient step on it. It copies no value to Python, so CUDA can capture it."""
     with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):
         episodes = rollout(agent, tasks)
-    # This needs a new autocast context. The rollout's cached its bf16 weights under no_grad, so they pass no gradient.
+    # A new autocast context is needed: the one above cached bf16 weights under no_grad, which give no gradient.
     with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):
         loss, logs, _ = compute_loss(agent, episodes, args)
     optimizer.zero_grad()
@@ -435,7 +436,7 @@ def repeat(work: Callable[[], dict[str, Tensor]], capture: bool) -> Generator[di
 
 
 def save(folder: Path, checkpoint: dict[str, Any]) -> None:
-    """Write the checkpoint, its settings and its rows. Each file is replaced in one step, so a kill cuts none short."""
+    """Write the checkpoint, its settings and its rows. Each file is replaced atomically, so a kill cuts none short."""
     state, table = io.BytesIO(), io.StringIO()
     torch.save(checkpoint, state)
     about = json.dumps({key: checkpoint[key] for key in ("format", "script", "args", "versions")}, indent=2)

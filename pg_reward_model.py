@@ -48,7 +48,7 @@ import envs
 
 @dataclass
 class Args:
-    """The defaults follow the paper's Table 1, unless a line says otherwise. Each line says what None gives."""
+    """The defaults are the paper's, except as listed in docs/paper.md. An option's help says what its None means."""
 
     env: str = "rktd"  # hvktd, rktd, combinatorial, a Gymnasium id, or my_module:MyTask-v0
     env_kwargs: envs.Kwargs = ()  # the task's arguments, each as name=value
@@ -77,8 +77,8 @@ class Args:
     discount_gradient: bool = False  # weight step t by gamma^t, as Eq. 1 does and Eq. 7 does not
     pg_coef: float = 1.0  # weight of the policy loss
     ent_coef: float | None = None  # weight of the entropy bonus: 0.01, or 0 on your task
-    explore_coef: float | None = None  # extra entropy weight at first: 0, 0.45 on combinatorial, 0.01 on your task
-    explore_steps: float | None = None  # explore_coef falls to 0 by: 1e7, 2e7 on combinatorial, 1e5 on your task
+    explore_coef: float | None = None  # added to ent_coef at first: 0.45 on combinatorial, 0.01 on your task, else 0
+    explore_steps: float | None = None  # when explore_coef reaches 0: 2e7 on combinatorial, 1e5 on your task, else 1e7
     vf_coef: float = 0.1  # weight of the value loss
     reward_coef: float = 0.1  # weight of the reward model's loss
 
@@ -262,7 +262,7 @@ def update(agent: Agent, tasks: envs.Batch, optimizer: torch.optim.Optimizer, ar
     """Play a batch and take one gradient step on it. It copies no value to Python, so CUDA can capture it."""
     with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):
         episodes = rollout(agent, tasks)
-    # This needs a new autocast context. The rollout's cached its bf16 weights under no_grad, so they pass no gradient.
+    # A new autocast context is needed: the one above cached bf16 weights under no_grad, which give no gradient.
     with torch.autocast("cpu", enabled=uses_bf16(args, tasks)):
         loss, logs, _ = compute_loss(agent, episodes, args)
     optimizer.zero_grad()
@@ -370,7 +370,7 @@ def repeat(work: Callable[[], dict[str, Tensor]], capture: bool) -> Generator[di
 
 
 def save(folder: Path, checkpoint: dict[str, Any]) -> None:
-    """Write the checkpoint, its settings and its rows. Each file is replaced in one step, so a kill cuts none short."""
+    """Write the checkpoint, its settings and its rows. Each file is replaced atomically, so a kill cuts none short."""
     state, table = io.BytesIO(), io.StringIO()
     torch.save(checkpoint, state)
     about = json.dumps({key: checkpoint[key] for key in ("format", "script", "args", "versions")}, indent=2)
