@@ -43,7 +43,7 @@ class Batch:
     # The value of each setting that a script leaves as None. The entropy bonus falls to 0, because a rare large
     # reward makes all other rewards tiny once they are normalised, and a lasting bonus would outweigh them.
     defaults: ClassVar[dict[str, Any]] = {"num_envs": 16, "total_timesteps": 1_000_000, "gamma": 0.9999}
-    defaults |= {"ent_coef": 0.0, "explore_coef": 0.01, "explore_steps": 1e5}
+    defaults |= {"ent_coef": 0.0, "explore_coef": 0.02, "explore_steps": 9e5}
     on_device = False  # set it if an episode is tensor operations alone, so that a CUDA graph may capture it
     recording = False  # set it to keep `infos` and `pictures`, which have an entry for the reset and for each step
     learning = True  # clear it to stop a normalised task's statistics from changing

@@ -74,8 +74,8 @@ class Args:
     discount_gradient: bool = False  # weight step t by gamma^t, as Eq. 1 does and Eq. 7 does not
     pg_coef: float = 1.0  # weight of the policy loss
     ent_coef: float | None = None  # weight of the entropy bonus: 0.01, or 0 on your task
-    explore_coef: float | None = None  # added to ent_coef at first: 0.45 on combinatorial, 0.01 on your task, else 0
-    explore_steps: float | None = None  # when explore_coef reaches 0: 2e7 on combinatorial, 1e5 on your task, else 1e7
+    explore_coef: float | None = None  # added to ent_coef at first: 0.45 on combinatorial, 0.02 on your task, else 0
+    explore_steps: float | None = None  # when explore_coef reaches 0: 2e7 on combinatorial, 9e5 on your task, else 1e7
     vf_coef: float = 0.1  # weight of the value loss
     num_quantiles: int = 5  # m, the number of quantiles for each action
     kappa: float = 1.0  # Huber threshold of the quantile loss; 0 gives the plain loss of Eq. 5
