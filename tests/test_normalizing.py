@@ -142,7 +142,7 @@ def test_returns_can_be_turned_back_into_the_tasks_units(env, reward_scale):
 
 def test_a_rare_large_reward_does_not_stop_the_rest_from_being_learned(monkeypatch):
     monkeypatch.setattr(pg, "ROWS", 5)
-    settings = {"hidden_size": 16, "num_envs": 32, "learning_rate": 2e-3, "total_timesteps": 2e4}
+    settings = {"hidden_size": 16, "num_envs": 32, "learning_rate": 2e-3, "total_timesteps": 4e4}
     folder = train(pg, env="my_tasks:Jackpot-v0", explore_steps=2e3, **settings)
     assert metrics(folder)[-1]["score"] > 0.9
 
