@@ -148,7 +148,7 @@ def test_the_one_line_variant_changes_the_baseline_alone(clone):
 def test_the_documented_sweeps_ask_for_the_saved_curves_and_for_no_others(monkeypatch):
     monkeypatch.setitem(sys.modules, "benchmark.minatar_ids", pytest)  # the tests do not install MinAtar
     demo = [block for block in blocks("README.md", "sh") if "sweep.py" in block]
-    echo = 'python() { printf "%q " "$@"; echo; }\n'
+    echo = 'pip() { :; }; python() { printf "%q " "$@"; echo; }\n'
     lines = subprocess.check_output(["bash", "-euc", echo + "".join(demo + blocks("docs/results.md", "sh"))], text=True)
     asked = set()
     for tool, *flags in map(shlex.split, lines.splitlines()):
