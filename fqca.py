@@ -46,7 +46,7 @@ import envs
 
 @dataclass
 class Args:
-    """The defaults are the paper's, except as listed in docs/paper.md. An option's help says what its None means."""
+    """The defaults are the paper's, except as in docs/paper.md. For a default of None, the help gives the value."""
 
     env: str = "rktd"  # hvktd, rktd, combinatorial, a Gymnasium id, or my_module:MyTask-v0
     env_kwargs: envs.Kwargs = ()  # the task's arguments, each as name=value
