@@ -47,6 +47,7 @@ class Batch:
     on_device = False  # set it if an episode is tensor operations alone, so that a CUDA graph may capture it
     recording = False  # set it to keep `infos` and `pictures`, which have an entry for the reset and for each step
     learning = True  # clear it to stop a normalised task's statistics from changing
+    max_grad_norm = torch.inf  # where the gradient is clipped, unless --max-grad-norm is given
     horizon: int  # every episode is over by this step
     score: Tensor  # [B], what to report of the episode so far; if a task leaves it unset, its return is reported
 

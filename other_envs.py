@@ -484,6 +484,8 @@ class Normalized(Batch):
         self.gamma = gamma
         self.reward_noise = reward_noise
         self.reward_scale = reward_scale
+        if reward_scale is None:
+            self.max_grad_norm = 1.0  # RMSprop would take tiny steps for hundreds of updates after one huge gradient
         self.horizon = task.horizon
         self.on_device = task.on_device
         self.learning = saved.get("learning", False)  # a new task starts to learn after its random batch
@@ -506,6 +508,7 @@ class Normalized(Batch):
         self.moments["observation"] = Moments(self.obs_shape[-1], self.device)
         for name, state in saved.get("moments", {}).items():
             self.moments[name].state = state.to(self.device, copy=True)
+        self.largest_return = saved.get("largest_return", torch.zeros(())).to(self.device, torch.float64, copy=True)
         if not saved:
             self.play_at_random()
 
@@ -645,7 +648,10 @@ class Normalized(Batch):
         returns = self.centred(rewards, t, last, self.mean_rewards()) * playing
         for earlier, later in reversed(list(pairwise(returns))):
             earlier.add_(later, alpha=self.gamma)
-        self.moments["return"].update(returns.square(), playing)
+        # A return counts as no larger than the largest of earlier batches, so it takes two to raise the scale much.
+        limit = self.largest_return.where(self.largest_return > 0, torch.inf)
+        self.moments["return"].update(returns.abs().minimum(limit).square(), playing)
+        self.largest_return.clamp_(min=returns.abs().max())
 
     def describe(self) -> str:
         if self.channel_axis is None:
@@ -660,7 +666,8 @@ class Normalized(Batch):
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in ("sizes", "learning", "usual_length", "own_score", "lossy")}
         moments = {name: moments.state for name, moments in self.moments.items()}
-        return state | {"layout": (self.channel_axis, self.sides), "moments": moments}
+        state |= {"layout": (self.channel_axis, self.sides), "largest_return": self.largest_return}
+        return state | {"moments": moments}
 
     def picture(self) -> np.ndarray | None:
         with blamed(self.env):

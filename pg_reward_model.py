@@ -71,7 +71,7 @@ class Args:
     layer_norm: bool = False  # normalise the encoder's output; not in the paper
     optimizer: Literal["adam", "rmsprop"] = "rmsprop"  # the paper uses rmsprop
     learning_rate: float = 5e-4  # the same for every network
-    max_grad_norm: float | None = None  # clip the gradient to this norm; not in the paper
+    max_grad_norm: float | None = None  # clip the gradient to this norm: never, or 1 if rewards are normalised
     gamma: float | None = None  # discount factor: 0.9999, but 0.9 on combinatorial
     gae_lambda: float = 1.0  # below 1, returns bootstrap from the value, as in GAE; not in the paper
     discount_gradient: bool = False  # weight step t by gamma^t, as Eq. 1 does and Eq. 7 does not
@@ -267,7 +267,7 @@ def update(agent: Agent, tasks: envs.Batch, optimizer: torch.optim.Optimizer, ar
         loss, logs, _ = compute_loss(agent, episodes, args)
     optimizer.zero_grad()
     loss.backward()
-    norm = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm or math.inf)
+    norm = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm or tasks.max_grad_norm)
     optimizer.step()
     logs = tasks.results() | logs | {"loss": loss, "grad_norm": norm, "steps": episodes.mask.sum()}
     return {name: torch.as_tensor(value).detach() for name, value in logs.items()}

@@ -84,7 +84,7 @@ def test_an_iteration_updates_all_that_lasts_in_place_and_hands_out_no_autograd_
         kept = [
             *agent.parameters(),
             *tree_leaves(list(optimizer.state.values())),
-            *tasks.state_dict()["moments"].values(),
+            *filter(torch.is_tensor, tree_leaves(tasks.state_dict())),
         ]
         addresses.append([tensor.data_ptr() for tensor in kept])
     assert addresses[0] == addresses[1]
