@@ -484,8 +484,6 @@ class Normalized(Batch):
         self.gamma = gamma
         self.reward_noise = reward_noise
         self.reward_scale = reward_scale
-        if reward_scale is None:
-            self.max_grad_norm = 1.0  # RMSprop would take tiny steps for hundreds of updates after one huge gradient
         self.horizon = task.horizon
         self.on_device = task.on_device
         self.learning = saved.get("learning", False)  # a new task starts to learn after its random batch
@@ -508,7 +506,11 @@ class Normalized(Batch):
         self.moments["observation"] = Moments(self.obs_shape[-1], self.device)
         for name, state in saved.get("moments", {}).items():
             self.moments[name].state = state.to(self.device, copy=True)
-        self.largest_return = saved.get("largest_return", torch.zeros(())).to(self.device, torch.float64, copy=True)
+        # A run that was saved without a largest return had no limits on extreme episodes, and goes on without them.
+        largest = saved.get("largest_return", torch.tensor(torch.inf if saved else 0))
+        self.largest_return = largest.to(self.device, torch.float64, copy=True)
+        if reward_scale is None and largest.isfinite():
+            self.max_grad_norm = 1.0  # RMSprop would take tiny steps for hundreds of updates after one huge gradient
         if not saved:
             self.play_at_random()
 
@@ -636,22 +638,29 @@ class Normalized(Batch):
         potential = self.potential(t, self.means).view(-1, *[1] * (returns.ndim - 1))
         return returns * divisor(self.reward_unit) + potential
 
+    def return_sizes(self, rewards: Tensor, playing: Tensor, last: Tensor) -> Tensor:
+        """|Z_t − Φ_t| for a whole batch, [T, B]."""
+        t = torch.arange(1, len(rewards) + 1, dtype=torch.float64, device=self.device).unsqueeze(1)
+        returns = self.centred(rewards, t, last, self.mean_rewards()) * playing
+        for earlier, later in reversed(list(pairwise(returns))):
+            earlier.add_(later, alpha=self.gamma)
+        return returns.abs()
+
     def learn(self) -> None:
         """Take the finished batch into the statistics."""
         rewards = torch.stack(self.paid)
         overs = torch.stack(self.overs)
         playing, last = ~overs[:-1], overs[1:] & ~overs[:-1]
         self.moments["observation"].update(torch.stack(self.seen), torch.cat([playing[:1], playing]))
-        self.moments["reward"].update(rewards, playing & ~last)
-        self.moments["last reward"].update(rewards, last)
-        t = torch.arange(1, len(rewards) + 1, dtype=torch.float64, device=self.device).unsqueeze(1)
-        returns = self.centred(rewards, t, last, self.mean_rewards()) * playing
-        for earlier, later in reversed(list(pairwise(returns))):
-            earlier.add_(later, alpha=self.gamma)
-        # A return counts as no larger than the largest of earlier batches, so it takes two to raise the scale much.
+        # One extreme episode must not set the units for the rest of the run. So an episode whose return is larger
+        # than any before is left out of the means, and its size counts as that of the largest before.
         limit = self.largest_return.where(self.largest_return > 0, torch.inf)
-        self.moments["return"].update(returns.abs().minimum(limit).square(), playing)
-        self.largest_return.clamp_(min=returns.abs().max())
+        extreme = (self.return_sizes(rewards, playing, last) > limit).any(0)
+        self.moments["reward"].update(rewards, playing & ~last & ~extreme)
+        self.moments["last reward"].update(rewards, last & ~extreme)
+        sizes = self.return_sizes(rewards, playing, last)  # with the new means
+        self.moments["return"].update(sizes.minimum(limit).square(), playing)
+        self.largest_return.clamp_(min=sizes.max())
 
     def describe(self) -> str:
         if self.channel_axis is None:

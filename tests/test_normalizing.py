@@ -147,6 +147,32 @@ def test_a_rare_large_reward_does_not_stop_the_rest_from_being_learned(monkeypat
     assert metrics(folder)[-1]["score"] > 0.9
 
 
+@pytest.mark.parametrize("resumed", [False, True])
+def test_one_extreme_episode_barely_changes_the_scale_but_a_second_sets_it(resumed):
+    tasks = envs.make("my_tasks:Cue-v0", 1000, CPU)
+    usual = play(tasks)[1].std()
+    spreads = []
+    for _ in range(2):
+        if resumed:
+            tasks = envs.make("my_tasks:Cue-v0", 1000, CPU, saved=tasks.state_dict())
+        first = tasks.task.copies.envs[0].unwrapped
+        first.offset = -1e4
+        play(tasks)
+        first.offset = 0
+        spreads.append(play(tasks)[1].std() / usual)
+    assert spreads[0] == pytest.approx(1, rel=0.1) and spreads[1] < 0.01
+
+
+def test_learning_goes_on_after_one_extreme_episode():
+    args = pg.Args(env="my_tasks:Cue-v0", env_kwargs=["steps=5"], hidden_size=32, learning_rate=2e-3, device="cpu")
+    agent, tasks = pg.build(args, {})
+    optimizer = pg.make_optimizer(agent, args)
+    for batch in range(100):
+        tasks.task.copies.envs[0].unwrapped.offset = -1e4 * (batch == 0)
+        score = pg.update(agent, tasks, optimizer, args)["score"]
+    assert score > 0.9
+
+
 def test_a_rare_reward_is_not_inflated():
     tasks = envs.make("FrozenLake-v1", 500, CPU)
     play(tasks)

@@ -216,9 +216,18 @@ def test_the_experiments_name_is_text_in_the_folders_name():
     assert json.loads((folder / "args.json").read_text())["args"]["exp_name"] == "../my idea"
 
 
-def test_the_gradient_is_clipped_only_when_asked(build):
-    for limit in (None, 0.01):
-        agent, tasks, args = build(pg, max_grad_norm=limit)
-        logged = pg.update(agent, tasks, pg.make_optimizer(agent, args), args)["grad_norm"].item()
-        used = torch.cat([weight.grad.flatten() for weight in agent.parameters()]).norm().item()
-        assert logged > 0.1 and used == pytest.approx(limit or logged, rel=1e-3)
+@pytest.mark.parametrize(
+    ("settings", "limit"),
+    [
+        ({}, None),
+        ({"max_grad_norm": 0.01}, 0.01),
+        ({"env": "CartPole-v1"}, 1),
+        ({"env": "CartPole-v1", "max_grad_norm": 2}, 2),
+        ({"env": "CartPole-v1", "reward_scale": 1}, None),
+    ],
+)
+def test_the_gradient_is_clipped_only_when_asked_or_when_rewards_are_normalised(build, settings, limit):
+    agent, tasks, args = build(pg, vf_coef=100, **settings)
+    logged = pg.update(agent, tasks, pg.make_optimizer(agent, args), args)["grad_norm"].item()
+    used = torch.cat([weight.grad.flatten() for weight in agent.parameters()]).norm().item()
+    assert logged > 10 and used == pytest.approx(limit or logged, rel=1e-3)
