@@ -223,7 +223,10 @@ def run_on_slurm(jobs: list[Job], sweep: Sweep, commit: str) -> None:
 
 def last_words(job: Job) -> str:
     lines = job.log.read_text(errors="replace").strip().splitlines() if job.log.exists() else []
-    return lines[-1] if lines else "the job did not start"
+    if not lines:
+        return "the job did not start"
+    routine = re.match(r"commit |\S+\.py on | *\d+%\|", lines[-1])  # a job's first two lines, or its progress bar
+    return "the job was killed, as by scancel or for lack of memory" if routine else lines[-1]
 
 
 def main(sweep: Sweep, flags: list[str]) -> None:

@@ -163,6 +163,16 @@ def test_a_job_that_outlived_a_killed_sweep_is_waited_for():
     assert again.wait() == 0 and [metrics(folder) for folder in folders()] == [metrics(train(pg))]
 
 
+@pytest.mark.parametrize(
+    "line", ["import csv\n", "        save(folder, checkpoint())\n", "                agent.step.fill_(step)\n"]
+)
+def test_a_job_that_is_killed_is_reported_as_killed(line, capsys):
+    kill = line.replace(line.strip(), "import os; __name__ == '__main__' and os.kill(os.getpid(), 9)")
+    with pytest.raises(SystemExit, match="1 of 1 runs failed"):
+        run_sweep(str(copy_of("pg", "a.py", (line, kill + line))))
+    assert "was killed" in capsys.readouterr().err
+
+
 def reporter(path):
     """A copy of pg.py that, when it is run, only prints what it was given."""
     report = 'print(json.dumps([sys.argv, os.environ["OPENBLAS_NUM_THREADS"]]))'
