@@ -5,6 +5,7 @@
 It waits until no other job has the folder, and then starts the run, or resumes it if it has a checkpoint.
 """
 
+import atexit
 import os
 import runpy
 import sys
@@ -13,9 +14,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+END = "end of job"  # the last line of the log, unless the job is killed
 
 
 def main(folder: str, commit: str, threads: str, script: str, *flags: str) -> None:
+    atexit.register(print, END, file=sys.stderr)  # this follows the script's error, if there is one
     os.environ.update(dict.fromkeys(THREADS, threads))  # or NumPy starts a thread for every core in every job
     os.environ.setdefault("TQDM_MININTERVAL", "30")  # the progress bar goes to a log file
     # The script imports from its own folder, as under `python SCRIPT`. A copy with no envs.py gets the clone's.

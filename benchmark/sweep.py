@@ -26,6 +26,7 @@ from typing import Any
 import joblib
 import tyro
 from folders import MACHINE, NO_SOURCE, ROOT, SCRIPTS, Damaged, fingerprint, read_rows, read_runs, writable
+from job import END
 from programs import find, in_own_process, one_line, script
 
 # Slurm sends USR1 shortly before a job's time limit, and bash handles it at once only while it is in `wait`.
@@ -225,8 +226,7 @@ def last_words(job: Job) -> str:
     lines = job.log.read_text(errors="replace").strip().splitlines() if job.log.exists() else []
     if not lines:
         return "the job did not start"
-    routine = re.match(r"commit |\S+\.py on | *\d+%\|", lines[-1])  # a job's first two lines, or its progress bar
-    return "the job was killed, as by scancel or for lack of memory" if routine else lines[-1]
+    return lines[-2] if lines[-1] == END else "the job was killed, as by scancel or for lack of memory"
 
 
 def main(sweep: Sweep, flags: list[str]) -> None:

@@ -163,13 +163,10 @@ def test_a_job_that_outlived_a_killed_sweep_is_waited_for():
     assert again.wait() == 0 and [metrics(folder) for folder in folders()] == [metrics(train(pg))]
 
 
-@pytest.mark.parametrize(
-    "line", ["import csv\n", "        save(folder, checkpoint())\n", "                agent.step.fill_(step)\n"]
-)
-def test_a_job_that_is_killed_is_reported_as_killed(line, capsys):
-    kill = line.replace(line.strip(), "import os; __name__ == '__main__' and os.kill(os.getpid(), 9)")
+def test_a_job_that_is_killed_is_reported_as_killed(capsys):
+    edit = "agent.step.fill_(step)", "os.kill(os.getpid(), 9)"
     with pytest.raises(SystemExit, match="1 of 1 runs failed"):
-        run_sweep(str(copy_of("pg", "a.py", (line, kill + line))))
+        run_sweep(str(copy_of("pg", "a.py", edit)))
     assert "was killed" in capsys.readouterr().err
 
 
@@ -186,7 +183,7 @@ def reporter(path):
 def test_each_gpu_gets_a_job_and_a_job_limits_numpys_threads():
     with pytest.raises(SystemExit, match="2 of 2 runs failed"):
         sweep.main(sweep.Sweep((reporter("a.py"),), ("rktd",), (1, 2), Path("out"), gpus=(3, 5)), ["--num-threads=2"])
-    reports = [json.loads(log.read_text().splitlines()[-1]) for log in Path("out").glob("*.log")]
+    reports = [json.loads(log.read_text().splitlines()[-2]) for log in Path("out").glob("*.log")]
     assert sorted((argv[1:3], threads) for argv, threads in reports) == [
         (["--device", f"cuda:{i}"], "2") for i in (3, 5)
     ]
