@@ -13,7 +13,7 @@ from folders import ROOT
 from programs import script
 
 envs = script("pg").envs
-DRAWN = ("hvktd", "rktd", "cca-control", "combinatorial", "lottery", "reward-model")  # the rest are tables
+DRAWN = ("hvktd", "rktd", "collapse", "cca-control", "combinatorial", "lottery", "reward-model")  # the rest are tables
 
 
 def draw_tasks() -> None:
