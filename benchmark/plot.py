@@ -41,6 +41,7 @@ class Plot:
     paths: tyro.conf.Positional[tuple[Path, ...]]  # run folders, folders of them, or .jsonl files from --save
     out: Path = Path("curves.png")  # the file for the figure
     column: str = "score"  # the column of metrics.csv to draw
+    each_seed: bool = False  # draw every seed's curve, in place of their median and its band
     goal: float | None = None  # the score that counts as solved; None is 0.8, 0.9 and 8.5 on the paper's three tasks
     steps: float | None = None  # use only this many steps of each run, whether it has finished or not
     same_program: bool = False  # join runs from before and after an edit of the code, if it changes no result
@@ -164,16 +165,20 @@ def choose_colours(names: list[str]) -> dict[str, Any]:
     return {name: reserved.pop(plain[name], None) or next(spare) for name in plain}
 
 
-def draw(axes: Any, methods: dict[str, list[Run]], column: str, colours: dict[str, Any]) -> None:
+def draw(axes: Any, methods: dict[str, list[Run]], column: str, colours: dict[str, Any], each_seed: bool) -> None:
     for name, runs in methods.items():
         if column not in runs[0]["curves"]:
             continue
         x = runs[0]["curves"]["global_step"]
         curves = [np.interp(x, run["curves"]["global_step"], run["curves"][column]) for run in runs]
-        low, median, high = np.percentile(curves, [25, 50, 75], axis=0)
         text = textwrap.fill(f" {name}, n={len(runs)}", 45).replace("$", r"\$")  # a leading _ would hide it
-        axes.plot(x, median, color=colours[name], label=text)
-        axes.fill_between(x, low, high, color=colours[name], alpha=0.15, linewidth=0)
+        if each_seed:
+            lines = axes.plot(x, np.transpose(curves), color=colours[name], linewidth=1)
+        else:
+            low, median, high = np.percentile(curves, [25, 50, 75], axis=0)
+            lines = axes.plot(x, median, color=colours[name])
+            axes.fill_between(x, low, high, color=colours[name], alpha=0.15, linewidth=0)
+        lines[0].set_label(text)
     axes.set(xlabel="environment steps", ylabel=column)
     axes.ticklabel_format(axis="x", scilimits=(0, 0))
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2, fontsize="x-small", frameon=False)
@@ -202,7 +207,7 @@ def main(plot: Plot) -> None:
         axes = figure.add_subplot(rows, columns, i, sharey=first.get(env))
         first.setdefault(env, axes)
         axes.set_title(title, fontsize="medium", parse_math=False)
-        draw(axes, methods, plot.column, colours)
+        draw(axes, methods, plot.column, colours, plot.each_seed)
         for name, seeds in methods.items():
             goal = GOALS.get(env) if plot.goal is None else plot.goal
             print("|", " | ".join(cell.replace("|", r"\|") for cell in (title, name, *summary(seeds, goal))), "|")

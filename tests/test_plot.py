@@ -182,11 +182,28 @@ def test_two_programs_are_not_averaged_unless_the_user_vouches_for_them(capsys):
     assert lines(same_program=True) == [("mine", 4)]
 
 
-def test_each_variant_has_its_name_in_the_legend_as_text_and_a_colour_of_its_own(monkeypatch):
+@pytest.fixture
+def figures(monkeypatch):
+    """The figures that have been saved."""
+    saved, savefig = [], plot.Figure.savefig
+    monkeypatch.setattr(plot.Figure, "savefig", lambda *x, **options: [saved.append(x[0]), savefig(*x, **options)])
+    return saved
+
+
+def test_each_seed_shows_a_collapse_that_the_median_hides(figures):
+    scores = [[1] * 10, [0.5] * 10, [1] * 4 + [0] + [1] * 5]
+    for seed, curve in enumerate(scores):
+        fake_run(str(seed), curve, seed=seed)
+    for each_seed in (False, True):
+        plot.main(plot.Plot((Path("runs"),), each_seed=each_seed))
+    median, seeds = ([list(line.get_ydata()) for line in figure.axes[0].lines] for figure in figures)
+    assert median == [[1] * 4 + [0.5] + [1] * 5] and sorted(seeds) == sorted(scores)
+    assert len(figures[1].axes[0].get_legend().get_texts()) == 1
+
+
+def test_each_variant_has_its_name_in_the_legend_as_text_and_a_colour_of_its_own(figures):
     for i, name in enumerate(["qca", "_mixed", "$a_$", "qca"]):
         fake_run(str(i), [0] * 10, exp_name=name, kappa=i)
-    figures, savefig = [], plot.Figure.savefig
-    monkeypatch.setattr(plot.Figure, "savefig", lambda *x, **options: [figures.append(x[0]), savefig(*x, **options)])
     plot.main(plot.Plot((Path("runs"),)))
     legend = figures[0].axes[0].get_legend()
     names = [text.get_text().strip().removesuffix(", n=1") for text in legend.get_texts()]
