@@ -59,4 +59,5 @@ if __name__ == "__main__":
         print(f"\n{path.name}")
         folder = ROOT / ("docs" if path.stem in DRAWN else "runs/figures")
         goal = 0.9 if path.stem.startswith(("lottery", "bf16")) else None
-        plot.main(plot.Plot((path,), folder / f"{path.stem}.png", goal=goal, each_seed=path.stem == "collapse"))
+        each_seed = path.stem == "collapse"
+        plot.main(plot.Plot((path,), folder / f"{path.stem}.png", goal=goal, each_seed=each_seed, same_program=True))
