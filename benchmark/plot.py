@@ -146,14 +146,16 @@ def median_interval(values: list[float], form: str) -> str:
     return "never" if shown[1] == "never" else "{} [{}, {}]".format(*shown)
 
 
+def steps_to_solve(run: Run, goal: float) -> float:
+    """The step at which the curve first reaches `goal`, or infinity if it never does."""
+    steps, score = (np.array(run["curves"][name]) for name in ("global_step", "score"))
+    return min(steps[score >= goal], default=math.inf)
+
+
 def summary(runs: list[Run], goal: float | None) -> list[str]:
     """Seeds, steps, the score over the last tenth of the run, and the steps until the curve first reaches `goal`."""
     finals = [final_score(run) for run in runs]
-    solved = []
-    for run in runs:
-        steps, score = (np.array(run["curves"][name]) for name in ("global_step", "score"))
-        solved.append(min(steps[score >= (math.inf if goal is None else goal)], default=math.inf))
-    reached = "" if goal is None else median_interval(solved, ".2g")
+    reached = "" if goal is None else median_interval([steps_to_solve(run, goal) for run in runs], ".2g")
     return [str(len(runs)), f"{runs[0]['args']['total_timesteps']:.2g}", median_interval(finals, ".3g"), reached]
 
 

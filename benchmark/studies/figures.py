@@ -13,7 +13,8 @@ from folders import ROOT
 from programs import script
 
 envs = script("pg").envs
-DRAWN = ("hvktd", "rktd", "collapse", "cca-control", "combinatorial", "lottery", "reward-model")  # the rest are tables
+RESULTS = ROOT / "benchmark/results"
+DRAWN = ("hvktd", "rktd", "cca-control", "combinatorial", "lottery", "reward-model")  # the rest are tables
 
 
 def draw_tasks() -> None:
@@ -52,12 +53,23 @@ def draw_method() -> None:
     figure.savefig(ROOT / "docs/method.png", dpi=100)
 
 
+def draw_collapses() -> None:
+    """HQCA on Random Key-to-Door, with a panel for each seed."""
+    runs = [run for run in plot.load((RESULTS / "rktd.jsonl",), None) if run["script"] == "hqca"]
+    figure = Figure(figsize=(12, 2.6), layout="constrained")
+    for axes, run in zip(figure.subplots(1, len(runs), sharey=True), runs, strict=True):
+        axes.plot(run["curves"]["global_step"], run["curves"]["score"], color=plot.COLOURS["HQCA"])
+        axes.set(title=f"seed {run['args']['seed']}", xlabel="environment steps", ylabel="score", ylim=(0, 1))
+        axes.label_outer()
+    figure.savefig(ROOT / "docs/collapse.png", dpi=90)
+
+
 if __name__ == "__main__":
     draw_tasks()
     draw_method()
-    for path in sorted(ROOT.glob("benchmark/results/*.jsonl")):
+    draw_collapses()
+    for path in sorted(RESULTS.glob("*.jsonl")):
         print(f"\n{path.name}")
         folder = ROOT / ("docs" if path.stem in DRAWN else "runs/figures")
         goal = 0.9 if path.stem.startswith(("lottery", "bf16")) else None
-        each_seed = path.stem == "collapse"
-        plot.main(plot.Plot((path,), folder / f"{path.stem}.png", goal=goal, each_seed=each_seed, same_program=True))
+        plot.main(plot.Plot((path,), folder / f"{path.stem}.png", goal=goal, same_program=True))
