@@ -1,9 +1,11 @@
 """Redraw the docs' figures, and print their tables, from the curves in benchmark/results/."""
 
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from matplotlib.figure import Figure
 
@@ -64,10 +66,29 @@ def draw_collapses() -> None:
     figure.savefig(ROOT / "docs/collapse.png", dpi=90)
 
 
+def draw_noise() -> None:
+    """The steps to solve Random Key-to-Door at each amount of noise: a dot for each seed, and a line of medians."""
+    steps: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for run in plot.load((RESULTS / "noise.jsonl",), None):
+        if run["args"]["seed"] < 1000:  # the others are for tuning
+            solved = plot.steps_to_solve(run, plot.GOALS["rktd"])
+            steps[plot.NAMES[run["script"]]][run["args"]["noise_scale"]].append(solved)
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes: Any = figure.subplots()
+    for name, by_noise in steps.items():
+        noises, seeds = zip(*sorted(by_noise.items()), strict=True)
+        axes.plot(noises, np.median(seeds, axis=1), "o-", color=plot.COLOURS[name], label=name)
+        axes.plot(noises, seeds, ".", color=plot.COLOURS[name], alpha=0.5)
+    axes.set(xlabel="--noise-scale", ylabel="steps to reach a score of 0.9", xticks=(0, 0.5, 1, 2), yscale="log")
+    axes.legend(frameon=False)
+    figure.savefig(ROOT / "docs/noise.png", dpi=100)
+
+
 if __name__ == "__main__":
     draw_tasks()
     draw_method()
     draw_collapses()
+    draw_noise()
     for path in sorted(RESULTS.glob("*.jsonl")):
         print(f"\n{path.name}")
         folder = ROOT / ("docs" if path.stem in DRAWN else "runs/figures")
