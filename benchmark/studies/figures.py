@@ -68,18 +68,24 @@ def draw_collapses() -> None:
 
 def draw_noise() -> None:
     """The steps to solve Random Key-to-Door at each amount of noise: a dot for each seed, and a line of medians."""
+    noises = (0, 0.5, 1, 2)
+    never = 2.5e8  # the height at which an unsolved seed is drawn, above the longest run's 1.5e8 steps
     steps: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
     for run in plot.load((RESULTS / "noise.jsonl",), None):
         if run["args"]["seed"] < 1000:  # the others are for tuning
-            solved = plot.steps_to_solve(run, plot.GOALS["rktd"])
+            solved = min(plot.steps_to_solve(run, plot.GOALS["rktd"]), never)
             steps[plot.NAMES[run["script"]]][run["args"]["noise_scale"]].append(solved)
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes: Any = figure.subplots()
     for name, by_noise in steps.items():
-        noises, seeds = zip(*sorted(by_noise.items()), strict=True)
-        axes.plot(noises, np.median(seeds, axis=1), "o-", color=plot.COLOURS[name], label=name)
-        axes.plot(noises, seeds, ".", color=plot.COLOURS[name], alpha=0.5)
-    axes.set(xlabel="--noise-scale", ylabel="steps to reach a score of 0.9", xticks=(0, 0.5, 1, 2), yscale="log")
+        medians = [np.median(by_noise.get(noise, np.nan)) for noise in noises]  # NaN leaves a gap in the line
+        axes.plot(noises, medians, "o-", color=plot.COLOURS[name], label=name)
+        for noise, seeds in by_noise.items():
+            axes.plot([noise] * len(seeds), seeds, ".", color=plot.COLOURS[name], alpha=0.5)
+    axes.set(xlabel="--noise-scale", ylabel="steps to reach a score of 0.9", xticks=noises, yscale="log")
+    axes.set_yticks((3e6, 1e7, 3e7, 1e8, never), ("3e6", "1e7", "3e7", "1e8", "never"))
+    axes.minorticks_off()
+    axes.axhline(1.5e8, color="grey", linestyle=":", label="the paper's budget")
     axes.legend(frameon=False)
     figure.savefig(ROOT / "docs/noise.png", dpi=100)
 
