@@ -68,7 +68,7 @@ def draw_collapses() -> None:
 
 def draw_noise() -> None:
     """The steps to solve Random Key-to-Door at each amount of noise: a dot for each seed, and a line of medians."""
-    noises = (0, 0.5, 1, 2)
+    noises = np.array([0, 0.5, 1, 2])
     never = 2.5e8  # the height at which an unsolved seed is drawn, above the longest run's 1.5e8 steps
     steps: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
     for run in plot.load((RESULTS / "noise.jsonl",), None):
@@ -77,11 +77,12 @@ def draw_noise() -> None:
             steps[plot.NAMES[run["script"]]][run["args"]["noise_scale"]].append(solved)
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes: Any = figure.subplots()
-    for name, by_noise in steps.items():
+    shifts = np.linspace(-0.045, 0.045, len(steps))  # so that no method's dots hide another's
+    for shift, (name, by_noise) in zip(shifts, steps.items(), strict=True):
         medians = [np.median(by_noise.get(noise, np.nan)) for noise in noises]  # NaN leaves a gap in the line
-        axes.plot(noises, medians, "o-", color=plot.COLOURS[name], label=name)
+        axes.plot(shift + noises, medians, "o-", color=plot.COLOURS[name], label=name)
         for noise, seeds in by_noise.items():
-            axes.plot([noise] * len(seeds), seeds, ".", color=plot.COLOURS[name], alpha=0.5)
+            axes.plot([shift + noise] * len(seeds), seeds, ".", color=plot.COLOURS[name], alpha=0.5)
     axes.set(xlabel="--noise-scale", ylabel="steps to reach a score of 0.9", xticks=noises, yscale="log")
     axes.set_yticks((3e6, 1e7, 3e7, 1e8, never), ("3e6", "1e7", "3e7", "1e8", "never"))
     axes.minorticks_off()
